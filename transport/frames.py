@@ -1,0 +1,104 @@
+"""The frames on a box's mailbox link, between its cell and its actor process.
+
+The host sends `Load`, then `Start`. The guest answers `Ready` when `on_start` has returned and
+`Done` when `on_ready` has. From then on each delivery gets one `Done`, and `Finished` is the last
+frame. A `Call` may come at any time after `Start`, and gets one `Result`.
+"""
+
+from typing import Annotated, Literal
+
+import msgspec
+
+from boxwood.transport.exit import Exit
+from boxwood.transport.framing import Frame
+from boxwood.transport.limits import MAX_TEXT_CHARS
+from boxwood.transport.requests import Payload, Request
+
+Text = Annotated[str, msgspec.Meta(max_length=MAX_TEXT_CHARS)]
+
+
+class Load(Frame):
+    """Write `files` and import `module`: from the file `script` among them, if it is in no package."""
+
+    files: dict[str, bytes]
+    module: str
+    script: str | None
+    env: dict[str, str]
+
+
+class Start(Frame):
+    name: str
+    qualname: str
+    arguments: bytes
+
+
+class Deliver(Frame):
+    sender: str | None
+    payload: bytes
+    wants_reply: bool
+
+
+class Published(Frame):
+    sender: str | None
+    payload: bytes
+    topic: str
+
+
+class Down(Frame):
+    handle: int
+    name: str
+    exit: Exit
+
+
+class Stop(Frame):
+    """Run `on_stop`, then finish."""
+
+
+class Failure(Frame):
+    """A `BoxwoodError` on its way into a guest."""
+
+    kind: str
+    text: str
+    exit: Exit | None
+
+
+class Result(Frame):
+    id: int
+    outcome: bytes | Failure
+
+
+Delivery = Deliver | Published | Down
+ToActor = Load | Start | Delivery | Stop | Result
+
+
+class Ready(Frame):
+    pass
+
+
+class Refusal(Frame):
+    kind: Literal["Rejected", "BadMessage"]
+    text: Text
+
+
+class Done(Frame):
+    outcome: Payload | Refusal = b""
+    # The actor has stopped itself and takes nothing more.
+    last: bool = False
+
+
+class Call(Frame):
+    id: int
+    request: Request
+
+
+class Finished(Frame):
+    cause: Literal["normal", "shutdown", "exception", "out_of_memory"]
+    code: Annotated[int, msgspec.Meta(ge=0, le=255)] = 0
+    error: Text | None = None
+    traceback: Text | None = None
+
+    def as_exit(self) -> Exit:
+        return Exit(self.cause, self.code, self.error, self.traceback)
+
+
+FromActor = Ready | Done | Call | Finished

@@ -1,0 +1,15 @@
+"""Every limit that both ends of a link must agree on. docs/messages.md lists them for users."""
+
+MIB = 1024 * 1024
+
+# One encoded message, reply, event or checkpoint: 64 MiB of data with room for its wrapping.
+MAX_PAYLOAD_BYTES = 65 * MIB
+MAX_MAILBOX_FRAME_BYTES = MAX_PAYLOAD_BYTES + MIB
+MAX_CONTROL_FRAME_BYTES = 256 * 1024
+
+# An actor's name, a topic or a pattern.
+MAX_NAME_CHARS = 255
+# An error's text or a traceback.
+MAX_TEXT_CHARS = 32_000
+# Requests that one box may have waiting for the host's answer.
+MAX_OPEN_CALLS = 1_000

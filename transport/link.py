@@ -1,0 +1,100 @@
+"""The host's end of a link to a guest, on a ZeroMQ socket.
+
+The socket is `ZMQ_STREAM` because libzmq puts no bound on a multipart ZMTP message, so a guest
+could fill the host's memory. The host binds because a connecting stream socket loses the peer's
+last bytes.
+"""
+
+import os
+import time
+from collections import deque
+from collections.abc import Iterator
+from contextlib import suppress
+from typing import Any, Generic, TypeVar
+
+import zmq
+
+from boxwood.transport.framing import Frame, Unpacker, pack
+
+# libzmq reads 8 KiB at a time, so a peer that is not read from waits after 512 KiB.
+_QUEUED_READS = 64
+_QUEUED_WRITES = 16
+_FIRST_PART = int(zmq.DONTWAIT | zmq.SNDMORE)
+_DONTWAIT = int(zmq.DONTWAIT)
+
+F = TypeVar("F")
+
+
+class Link(Generic[F]):
+    """An ordered, two-way channel to one peer. One thread at a time may use it."""
+
+    def __init__(self, context: zmq.Context[Any], path: str, types: Any, max_frame_bytes: int) -> None:
+        self.path = path
+        self.peer_gone = False
+        self._peer = b""
+        self._unpacker: Unpacker[F] = Unpacker(types, max_frame_bytes)
+        self._unsent: deque[bytearray] = deque()
+        self.socket: zmq.Socket[bytes] = context.socket(zmq.STREAM)
+        self.socket.linger = 0
+        self.socket.rcvhwm = _QUEUED_READS
+        self.socket.sndhwm = _QUEUED_WRITES
+        self.socket.bind(f"ipc://{path}")
+
+    @property
+    def backed_up(self) -> bool:
+        """Frames wait for the peer to read. `POLLOUT` is no help on this socket: `flush` on a timer."""
+        return bool(self._unsent)
+
+    def accept(self, timeout: float) -> bool:
+        """Wait for the peer to connect, then close the door behind it."""
+        if not self.socket.poll(int(timeout * 1000)):
+            return False
+        self._peer, _ = self.socket.recv_multipart()
+        with suppress(FileNotFoundError):
+            os.unlink(self.path)
+        return True
+
+    def send(self, frame: Frame) -> None:
+        """Queue a frame. Never blocks."""
+        self._unsent.append(pack(frame))
+        self.flush()
+
+    def flush(self) -> None:
+        while self._unsent:
+            try:
+                self.socket.send(self._peer, _FIRST_PART)
+            except zmq.Again:
+                return
+            except zmq.ZMQError as error:
+                if error.errno != zmq.EHOSTUNREACH:
+                    raise
+                self._unsent.clear()  # `receive` will find that the peer has gone.
+                return
+            self.socket.send(self._unsent.popleft(), _DONTWAIT, copy=False)
+
+    def receive(self) -> Iterator[F]:
+        """The frames that have arrived, in a bounded amount of work. Raises `ProtocolError`."""
+        for _ in range(_QUEUED_READS):
+            try:
+                peer = self.socket.recv(_DONTWAIT)
+            except zmq.Again:
+                return
+            data = self.socket.recv()
+            if peer != self._peer:
+                continue
+            if not data:
+                self.peer_gone = True
+                return
+            self._unpacker.feed(data)
+            yield from iter(self._unpacker.pop, None)
+
+    def wait(self, timeout: float) -> list[F]:
+        """The next frames; none if the peer goes or the time passes first."""
+        deadline = time.monotonic() + timeout
+        while not self.peer_gone and (left := deadline - time.monotonic()) > 0:
+            if self.socket.poll(int(left * 1000) + 1) and (frames := list(self.receive())):
+                return frames
+        return []
+
+    def close(self) -> None:
+        self.socket.close()

@@ -1,0 +1,94 @@
+"""All that an actor may ask of the host. A box sends these as frames; a host actor passes them directly."""
+
+from typing import Annotated
+
+import msgspec
+
+from boxwood.transport.framing import Frame
+from boxwood.transport.limits import MAX_NAME_CHARS, MAX_PAYLOAD_BYTES
+
+Name = Annotated[str, msgspec.Meta(min_length=1, max_length=MAX_NAME_CHARS)]
+Payload = Annotated[bytes, msgspec.Meta(max_length=MAX_PAYLOAD_BYTES)]
+Seconds = Annotated[float, msgspec.Meta(ge=0)]
+
+
+class Tell(Frame):
+    to: Name
+    payload: Payload
+
+
+class Ask(Frame):
+    to: Name
+    payload: Payload
+    timeout: Seconds | None
+    # A hook waits for the answer, so this ask can be part of a deadlock.
+    blocks_hook: bool
+
+
+class CountWorkers(Frame):
+    """How many messages `name` can have in hand at once."""
+
+    name: Name
+
+
+class Publish(Frame):
+    topic: Name
+    payload: Payload
+
+
+class Subscribe(Frame):
+    pattern: Name
+
+
+class Unsubscribe(Frame):
+    pattern: Name
+
+
+class SetTimer(Frame):
+    handle: int
+    seconds: Seconds
+    payload: Payload
+
+
+class Monitor(Frame):
+    handle: int
+    name: Name
+
+
+class Cancel(Frame):
+    """Cancel the timer or monitor with this handle."""
+
+    handle: int
+
+
+class LinkTo(Frame):
+    name: Name
+
+
+class SaveCheckpoint(Frame):
+    payload: Payload
+
+
+class LoadCheckpoint(Frame):
+    """The answer is empty if there is no checkpoint."""
+
+
+class StopSelf(Frame):
+    """Sent when `stop()` is called outside a hook, where the actor may be waiting for mail."""
+
+
+Request = (
+    Tell
+    | Ask
+    | CountWorkers
+    | Publish
+    | Subscribe
+    | Unsubscribe
+    | SetTimer
+    | Monitor
+    | Cancel
+    | LinkTo
+    | SaveCheckpoint
+    | LoadCheckpoint
+    | StopSelf
+)
