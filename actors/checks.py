@@ -1,0 +1,54 @@
+"""Checks on the values that users pass in. Each error names the field and the value."""
+
+import difflib
+import math
+from collections.abc import Iterable
+from typing import Any, get_args
+
+from boxwood.transport.limits import MAX_NAME_CHARS
+
+
+def name(field: str, value: object) -> str:
+    if not isinstance(value, str):
+        raise TypeError(f"{field} must be a string, not {value!r}")
+    if not 0 < len(value) <= MAX_NAME_CHARS or not value.isprintable():
+        raise ValueError(f"{field} must be 1 to {MAX_NAME_CHARS} printable characters, not {value[:300]!r}")
+    return value
+
+
+def count(field: str, value: object, *, minimum: int, maximum: float = math.inf) -> int:
+    if not isinstance(value, int) or isinstance(value, bool):
+        raise TypeError(f"{field} must be a whole number, not {value!r}")
+    if not minimum <= value <= maximum:
+        bounds = f"at least {minimum}" if maximum == math.inf else f"from {minimum} to {maximum}"
+        raise ValueError(f"{field} must be {bounds}, not {value!r}")
+    return value
+
+
+def seconds(field: str, value: object, *, zero_ok: bool = False) -> float:
+    if not isinstance(value, int | float) or isinstance(value, bool):
+        raise TypeError(f"{field} must be a number of seconds, not {value!r}")
+    if not (value >= 0 if zero_ok else value > 0):
+        raise ValueError(f"{field} must be {'at least' if zero_ok else 'more than'} 0 seconds, not {value!r}")
+    return float(value)
+
+
+def choice(field: str, value: object, literal: Any) -> None:
+    options = get_args(literal)
+    if value not in options:
+        close = difflib.get_close_matches(str(value), options, n=1)
+        hint = f" (did you mean {close[0]!r}?)" if close else ""
+        raise ValueError(f"{field} must be one of {', '.join(options)}, not {value!r}{hint}")
+
+
+def instance(field: str, value: object, kind: type) -> None:
+    if not isinstance(value, kind):
+        article = "an" if kind.__name__[0] in "AEIOU" else "a"
+        raise TypeError(f"{field} must be {article} {kind.__name__}, not {value!r}")
+
+
+def sequence(field: str, value: object) -> tuple[Any, ...]:
+    """A lone string is refused: it would pass for a sequence of letters."""
+    if isinstance(value, str | bytes | dict) or not isinstance(value, Iterable):
+        raise TypeError(f"{field} must be a list or tuple, not {value!r}")
+    return tuple(value)

@@ -1,0 +1,30 @@
+"""What stands between an actor's code and the rest of the system."""
+
+from concurrent.futures import Future
+from typing import Protocol
+
+from boxwood.transport.frames import Done
+from boxwood.transport.requests import Request
+
+
+class Context(Protocol):
+    """Carries out requests: directly on the host, over the mailbox link in a guest."""
+
+    def call(self, request: Request) -> Future[bytes]:
+        """Begin a request. An error is either raised or left in the future."""
+
+    def wait_for_room(self, answer: Future[bytes]) -> None:
+        """Block until the ask behind `answer` is in its mailbox, or has failed."""
+
+    def end(self, name: str, *, kill: bool) -> Future[None]:
+        """Stop or kill the present incarnation of `name`."""
+
+
+class Owner(Protocol):
+    """Whoever feeds a runner its deliveries, and hears how far it has got."""
+
+    def started(self) -> None:
+        """`on_start` has returned."""
+
+    def done(self, done: Done) -> None:
+        """`on_ready`, or the hook for a delivery, has returned."""

@@ -1,0 +1,1 @@
+"""What runs actors on the host: mailboxes, cells and the office that connects them."""

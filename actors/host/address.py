@@ -1,0 +1,54 @@
+"""All that belongs to a name rather than to one incarnation."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Literal
+
+from boxwood.actors.allow import Allow
+from boxwood.actors.host.mailbox import Letter, Mailbox
+from boxwood.transport.exit import Exit
+
+if TYPE_CHECKING:
+    from boxwood.actors.host.cell import Cell
+
+Kind = Literal["actor", "box", "pool", "supervisor", "subscription"]
+
+
+class Address:
+    def __init__(
+        self,
+        name: str,
+        kind: Kind,
+        mailbox_size: int,
+        parent: Address | None = None,
+        allow: Allow | None = None,
+    ) -> None:
+        self.name = name
+        self.kind = kind
+        self.parent = parent
+        #: None for trusted code, which may do anything.
+        self.allow = allow
+        self.mailbox = Mailbox(mailbox_size)
+        #: The declared children of a supervisor, or the members of a pool.
+        self.members: list[Address] = []
+        #: The latest incarnation, which may have ended.
+        self.cell: Cell | None = None
+        self.last_exit: Exit | None = None
+        #: When an incarnation that had started last ended, on the monotonic clock.
+        self.down_since: float | None = None
+        self.restarts = 0
+        self.dead_letters = 0
+        #: Monitors and links, each called once with the next exit.
+        self.watchers: dict[Callable[[Exit], None], None] = {}
+        #: The ask that this actor's hook is waiting for, and whom it went to.
+        self.blocked_on: tuple[Address, Letter] | None = None
+
+    @property
+    def pool(self) -> Address | None:
+        return self.parent if self.parent and self.parent.kind == "pool" else None
+
+    @property
+    def workers(self) -> list[Address]:
+        """Those who take from this address's mailbox."""
+        return [member for member in self.members if not member.mailbox.closed] if self.kind == "pool" else [self]

@@ -1,0 +1,66 @@
+"""What a box's cell needs from whatever provides its machine."""
+
+from __future__ import annotations
+
+import socket
+from concurrent.futures import Future
+from typing import Protocol
+
+import msgspec
+
+from boxwood.actors.image import Step
+from boxwood.transport.control import FromAgent
+from boxwood.transport.frames import FromActor, Load
+from boxwood.transport.link import Link
+
+
+class Hardware(msgspec.Struct, frozen=True):
+    """All that a template depends on."""
+
+    image: tuple[Step, ...]
+    memory_mib: int
+    cpus: int
+    disk_mib: int
+
+
+class Spec(msgspec.Struct, frozen=True):
+    """A machine with the user's module imported. It names no path of the host."""
+
+    hardware: Hardware
+    load: Load
+    #: A digest of the two.
+    id: str
+
+
+class Incarnation(Protocol):
+    """A running machine whose actor process waits for `Start`. Its links close if it dies."""
+
+    mailbox: Link[FromActor]
+    control: Link[FromAgent]
+    #: What the machine itself prints. It does not block.
+    console: socket.socket
+    pid: int
+
+    def kill(self, *, wait: bool = False) -> None: ...
+
+    def close(self) -> None:
+        """Kill it, and free all that it used."""
+
+
+class Backend(Protocol):
+    def prepare(self, spec: Spec) -> None:
+        """Do the slow work that is cached, such as building the image. Raises `StartFailed`."""
+
+    def reserve(self, spec: Spec) -> None:
+        """Begin a machine that is about to be asked for."""
+
+    def launch(self, spec: Spec) -> Future[Incarnation]:
+        """The caller passes the future to `discard` in the end."""
+
+    def close(self) -> None: ...
+
+
+def discard(launching: Future[Incarnation]) -> None:
+    """Close a machine now, or when it arrives."""
+    if not launching.cancel():
+        launching.add_done_callback(lambda done: None if done.exception() else done.result().close())

@@ -1,0 +1,228 @@
+"""Carries out the requests of one incarnation, or of the program outside the tree."""
+
+from __future__ import annotations
+
+import threading
+from collections.abc import Callable
+from concurrent.futures import Future
+from typing import TYPE_CHECKING, assert_never
+
+import msgspec
+
+from boxwood.actors import futures
+from boxwood.actors.allow import RESERVED_PREFIX, Verb, permits
+from boxwood.actors.errors import AskTimeout, BadMessage, Deadlock, NoSuchActor, NotAllowed
+from boxwood.actors.host import deadlocks
+from boxwood.actors.host.address import Address
+from boxwood.actors.host.mailbox import MAX_QUEUED_BYTES, Letter
+from boxwood.actors.host.office import ACCEPTED, Office
+from boxwood.actors.message import encode
+from boxwood.transport import requests
+from boxwood.transport.exit import Exit
+from boxwood.transport.frames import Deliver, Down, Published
+
+if TYPE_CHECKING:
+    from boxwood.actors.host.worker import Worker
+
+MAX_HANDLES = 10_000
+
+
+class _Answer(Future[bytes]):
+    accepted: Future[bytes]
+
+
+class Session:
+    """A `Context` on the host. A box's cell passes its guest's requests to one."""
+
+    def __init__(self, office: Office, cell: Worker | None = None) -> None:
+        self.office = office
+        self._cell = cell
+        self._name = cell.address.name if cell else None
+        self._allow = cell.address.allow if cell else None
+        self._revoked = False
+        self._lock = threading.RLock()
+        # Timers and monitors by number, and links by name: how to undo each, and the bytes it holds.
+        self._handles: dict[int | str, tuple[Callable[[], object], int]] = {}
+        self._held_bytes = 0
+
+    def call(self, request: requests.Request) -> Future[bytes]:
+        self.check_alive()
+        match request:
+            case requests.Ask():
+                return self._ask(request)
+            case requests.Tell(to, payload):
+                return self.office.send(self._recipient(to), Letter(Deliver(self._name, payload, False), len(payload)))
+            case requests.CountWorkers(name):
+                return futures.resolved(encode(len(self._recipient(name).workers) or 1))
+            case requests.Publish(topic, payload):
+                if topic.startswith(RESERVED_PREFIX):
+                    raise NotAllowed(f"only Boxwood itself publishes topics like {topic!r}")
+                self._check("publish", topic)
+                return self.office.publish(Published(self._name, payload, topic), wait=True)
+        assert self._cell is not None
+        with self._lock:  # Nothing may be set up once `revoke` has cleared away.
+            self.check_alive()
+            return self._call_for(self._cell, request) or ACCEPTED
+
+    def wait_for_room(self, answer: Future[bytes]) -> None:
+        assert isinstance(answer, _Answer)
+        answer.accepted.exception()
+
+    def end(self, name: str, *, kill: bool) -> Future[None]:
+        self.check_alive()
+        address = self.office.find(name)
+        cells = [worker.cell for worker in address.workers if worker.cell]
+        for cell in cells:
+            if kill:
+                cell.kill(Exit("killed", 1))
+            else:
+                cell.shut_down(drain=True)
+        # An actor that waited for its own stop would wait until it was killed.
+        return futures.all_of(cell.exited for cell in cells if cell is not self._cell)
+
+    def revoke(self) -> None:
+        """The incarnation is over: its timers, monitors and links go, and it can ask for nothing more."""
+        with self._lock:
+            self._revoked = True
+            for handle in list(self._handles):
+                self._cancel(handle)
+
+    def release(self, handle: int | str) -> Callable[[], object] | None:
+        with self._lock:
+            undo, size = self._handles.pop(handle, (None, 0))
+            self._held_bytes -= size
+            return undo
+
+    def _call_for(self, cell: Worker, request: requests.Request) -> Future[bytes] | None:
+        me = cell.address
+        match request:
+            case requests.Subscribe(pattern):
+                self._check("subscribe", pattern)
+                self.office.topics.subscribe(me, pattern)
+            case requests.Unsubscribe(pattern):
+                self.office.topics.unsubscribe(me, pattern)
+            case requests.SetTimer():
+                self._set_timer(me, request)
+            case requests.Monitor(handle, name):
+                self._monitor(me, handle, self._watchable(name))
+            case requests.LinkTo(name):
+                self._link(cell, self._watchable(name))
+            case requests.Cancel(handle):
+                self._cancel(handle)
+            case requests.SaveCheckpoint(payload):
+                return self.office.checkpoints.save(me.name, payload)
+            case requests.LoadCheckpoint():
+                return self.office.checkpoints.load(me.name)
+            case requests.StopSelf():
+                cell.shut_down(drain=False)
+            case requests.Ask() | requests.Tell() | requests.CountWorkers() | requests.Publish():
+                raise AssertionError(request)
+            case _:
+                assert_never(request)
+        return None
+
+    def _ask(self, request: requests.Ask) -> Future[bytes]:
+        target, answer, timeout = self._recipient(request.to), _Answer(), request.timeout
+        delivery = Deliver(self._name, request.payload, True)
+        letter = Letter(delivery, len(request.payload), answer, from_box=self._allow is not None)
+        if request.blocks_hook and self._cell:
+            with self.office.waiting:
+                if cycle := deadlocks.cycle_if_asked(self._cell.address, target):
+                    raise Deadlock(f"these hooks would wait for each other: {' -> '.join(cycle)}")
+                self._cell.address.blocked_on = (target, letter)
+
+        def expire() -> None:
+            target.mailbox.withdraw(letter)  # First, so that it cannot run after its asker was told.
+            futures.fail(answer, AskTimeout(f"{target.name} did not answer within {timeout:g} s"))
+
+        def clean_up(_: Future[bytes]) -> None:
+            if timer:
+                timer.cancel()
+            if letter.holder is None:
+                target.mailbox.withdraw(letter)
+            letter.answer = ACCEPTED  # Ends the reference cycle that would keep the payload alive.
+
+        answer.accepted = self.office.send(target, letter)
+        timer = None if timeout is None else self.office.timers.after(timeout, expire)
+        answer.add_done_callback(clean_up)
+        return answer
+
+    def _set_timer(self, me: Address, request: requests.SetTimer) -> None:
+        def fire() -> None:
+            with self._lock:
+                if self.release(request.handle):
+                    self.office.offer(me, Letter(Deliver(me.name, request.payload, False), len(request.payload)))
+
+        self._hold(request.handle, lambda: timer.cancel(), len(request.payload))
+        timer = self.office.timers.after(request.seconds, fire)
+
+    def _monitor(self, me: Address, handle: int, watched: Address) -> None:
+        notices: list[Letter] = []
+
+        def notify(exit: Exit) -> None:
+            with self._lock:
+                if handle in self._handles:
+                    seen = exit_as_seen(exit, of=watched, by_box=self._allow is not None)
+                    notices.append(Letter(Down(handle, watched.name, seen)))
+                    me.mailbox.put(notices[0], force=True)
+
+        def undo() -> None:
+            self.office.unwatch(watched, notify)
+            for notice in notices:
+                me.mailbox.withdraw(notice)
+
+        self._hold(handle, undo)
+        self.office.watch(watched, notify)
+
+    def _link(self, cell: Worker, watched: Address) -> None:
+        def follow(exit: Exit) -> None:
+            if not self.release(watched.name) or exit.cause == "normal":
+                return
+            if exit.cause != "shutdown":
+                cell.kill(Exit(exit.cause, exit.code, f"it is linked to {watched.name}, which ended: {exit}"))
+            elif not self.office.stopping:  # Otherwise its own turn is coming, with its mail.
+                cell.shut_down(drain=False)
+
+        def notify(exit: Exit) -> None:
+            self.office.timers.after(0, lambda: follow(exit))  # A long chain of links must not recurse.
+
+        if watched.name not in self._handles and watched is not cell.address:
+            self._hold(watched.name, lambda: self.office.unwatch(watched, notify))
+            self.office.watch(watched, notify)
+
+    def _hold(self, handle: int | str, undo: Callable[[], object], size: int = 0) -> None:
+        self._cancel(handle)
+        if len(self._handles) >= MAX_HANDLES or self._held_bytes + size > MAX_QUEUED_BYTES:
+            raise NotAllowed(
+                f"{self._name} may have {MAX_HANDLES} timers, monitors and links, "
+                f"holding {MAX_QUEUED_BYTES >> 20} MiB of messages"
+            )
+        self._handles[handle] = (undo, size)
+        self._held_bytes += size
+
+    def _cancel(self, handle: int | str) -> None:
+        if undo := self.release(handle):
+            undo()
+
+    def _recipient(self, name: str) -> Address:
+        address = self._watchable(name)
+        if address.kind == "supervisor":
+            raise BadMessage(f"{name} is a supervisor, which takes no messages")
+        return address
+
+    def _watchable(self, name: str) -> Address:
+        self._check("send", name)
+        return self.office.find(name)
+
+    def _check(self, verb: Verb, name: str) -> None:
+        if self._allow is not None and not permits(self._allow, verb, name):
+            raise NotAllowed(f"{self._name} may not use {name!r}: its Allow({verb}=...) does not cover that")
+
+    def check_alive(self) -> None:
+        if self._revoked:
+            raise NoSuchActor(f"this incarnation of {self._name} has ended, and can send nothing more")
+
+
+def exit_as_seen(exit: Exit, *, of: Address, by_box: bool) -> Exit:
+    """The host's tracebacks never enter a guest."""
+    return msgspec.structs.replace(exit, traceback=None) if by_box and of.kind != "box" else exit

@@ -1,0 +1,111 @@
+"""The cell of a host actor, whose hooks run on the cell's own thread."""
+
+from __future__ import annotations
+
+import copy
+import queue
+import threading
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import msgspec
+
+from boxwood.actors.actor import Actor, Binding
+from boxwood.actors.host.address import Address
+from boxwood.actors.host.journal import log
+from boxwood.actors.host.office import Office
+from boxwood.actors.host.pykka_runtime import Inbox, PykkaEnvelope
+from boxwood.actors.host.session import Session
+from boxwood.actors.host.worker import Terms, Worker
+from boxwood.actors.runner import Runner
+from boxwood.transport.exit import Exit
+from boxwood.transport.frames import Finished, Stop
+
+
+class _Current(threading.local):
+    #: The session of the actor whose thread this is.
+    session: Session | None = None
+
+
+current = _Current()
+
+
+class _IdlingInbox(queue.SimpleQueue[PykkaEnvelope]):
+    """Keeps the actor's event loop, if it has one, turning while the cell waits."""
+
+    runner: Runner
+
+    def get(self) -> PykkaEnvelope:  # type: ignore[override]
+        return self.runner.loop.idle(super().get) if self.empty() else super().get()
+
+
+class ThreadCell(Worker):
+    def __init__(
+        self,
+        office: Office,
+        address: Address,
+        terms: Terms,
+        cls: type[Actor],
+        args: Sequence[Any],
+        kwargs: Mapping[str, Any],
+        system: object,
+    ) -> None:
+        self._inbox = _IdlingInbox()
+        super().__init__(office, address, terms)
+        self._recipe = (cls, args, kwargs)
+        self._runner = self._inbox.runner = Runner(Binding(address.name, self.session, system), self)
+        self._in_hook = False
+
+    def make_inbox(self) -> Inbox:
+        return self._inbox
+
+    def on_start(self) -> None:
+        current.session = self.session
+        cls, args, kwargs = self._recipe
+        if not self.exit:
+            self.time_start()
+            self._in_hook = True
+            self._conclude(self._runner.start(cls, _afresh(tuple(args)), _afresh(dict(kwargs))))
+            self.work()
+
+    def work(self) -> None:
+        while letter := self.take():
+            self._in_hook = True
+            self._conclude(self._runner.handle(letter.delivery))
+        if self.stopping and not self.exit:
+            self._in_hook = True
+            self._conclude(self._runner.handle(Stop()))
+
+    def kill(self, exit: Exit) -> None:
+        if self._in_hook and not self.exit and threading.current_thread() is not self.thread:
+            log.warning(
+                "%s is in a hook, and a thread cannot be killed: it counts as dead and can send nothing more",
+                self.address.name,
+                extra={"actor": self.address.name},
+            )
+        self.end(exit)
+
+    def on_last(self) -> None:
+        self._runner.close()
+        del self._runner, self._inbox.runner  # The address keeps its last cell, but need not keep the actor.
+
+    def _conclude(self, finished: Finished | None) -> None:
+        self._in_hook = False
+        if finished:
+            self.end(finished.as_exit())
+
+
+def _afresh(value: Any) -> Any:
+    """Copy plain data, so that no incarnation sees another's changes. Live objects are shared."""
+    kind = type(value)
+    if kind in (list, tuple, set):
+        return kind(map(_afresh, value))
+    if kind is dict:
+        return {key: _afresh(item) for key, item in value.items()}
+    if kind is bytearray:
+        return value.copy()
+    if isinstance(value, msgspec.Struct):
+        value = copy.copy(value)
+        for name in value.__struct_fields__:
+            msgspec.structs.force_setattr(value, name, _afresh(getattr(value, name)))
+    return value

@@ -1,0 +1,155 @@
+"""What the cells of actors and boxes share: one letter in hand at a time, under deadlines."""
+
+from __future__ import annotations
+
+import abc
+from concurrent.futures import Future
+from dataclasses import dataclass
+
+from boxwood.actors import futures
+from boxwood.actors.errors import ActorCrashed, from_wire
+from boxwood.actors.host.address import Address
+from boxwood.actors.host.cell import Cell
+from boxwood.actors.host.mailbox import Letter
+from boxwood.actors.host.office import Office
+from boxwood.actors.host.session import Session, exit_as_seen
+from boxwood.actors.host.timers import Timer
+from boxwood.transport.exit import Exit
+from boxwood.transport.frames import Done, Down
+
+
+@dataclass(frozen=True)
+class Terms:
+    start_timeout: float
+    shutdown_timeout: float
+    handler_timeout: float | None
+    redeliver: int
+    max_messages: int | None
+
+
+class Worker(Cell):
+    def __init__(self, office: Office, address: Address, terms: Terms) -> None:
+        super().__init__(office, address)
+        self.terms = terms
+        self.session = Session(office, self)
+        self.stopping = False
+        self.handled = 0
+        # A pool's member has its own mailbox, for events and timers, ahead of the pool's.
+        self._sources = [address, address.pool] if address.pool else [address]
+        self._in_hand: tuple[Address, Letter] | None = None
+        self._hook_deadline: Timer | None = None
+        self._stop_deadlines: list[Timer] = []
+
+    @abc.abstractmethod
+    def work(self) -> None:
+        """On the cell's thread: there may be mail, or a stop."""
+
+    def wake(self) -> None:
+        self.post(self.work)
+
+    def shut_down(self, *, drain: bool) -> None:
+        self.stop_after(self.office.flushed(self.address) if drain else None, self.terms.shutdown_timeout)
+
+    def stop_after(self, flushed: Future[None] | None, seconds: float) -> None:
+        """Stop once `flushed` resolves. If that and `on_stop` take longer than `seconds`, kill."""
+        limit = self.terms.shutdown_timeout
+        overdue = Exit("killed", 1, f"it did not stop within its shutdown_timeout of {limit:g} s")
+        if seconds <= 0:
+            self.kill(overdue)
+            return
+        with self.lock:
+            if not self.exit:
+                self._stop_deadlines.append(self.office.timers.after(seconds, lambda: self.kill(overdue)))
+        # The callback runs as the last letter settles, so before this cell can take another.
+        (flushed or futures.resolved(None)).add_done_callback(lambda _: self._stop_now())
+
+    def time_start(self) -> None:
+        self._time_hook(self.terms.start_timeout, "it did not start within its start_timeout")
+
+    def started(self) -> None:
+        self._time_hook(self.terms.handler_timeout, "on_ready ran past its handler_timeout")
+        self.announce_start()
+
+    def take(self) -> Letter | None:
+        """The next letter, now in hand. If there is none, `work` is called when one comes."""
+        letter = None
+        with self.lock:
+            for source in self._sources:
+                if self.exit or self.stopping or letter:
+                    source.mailbox.leave(self.wake)
+                elif letter := source.mailbox.take(self.wake):
+                    letter.holder = self.address
+                    self._in_hand = (source, letter)
+            if letter and self.terms.handler_timeout:
+                self._time_hook(self.terms.handler_timeout, "a handler ran past its handler_timeout")
+        if letter and isinstance(letter.delivery, Down):
+            self.session.release(letter.delivery.handle)
+        return letter
+
+    def done(self, done: Done) -> None:
+        with self.lock:
+            if self.exit:
+                return
+            held, self._in_hand = self._in_hand, None
+            self.address.blocked_on = None
+            if self._hook_deadline:
+                self._time_hook(None)
+            self.stopping |= done.last
+        if held is None:
+            return
+        source, letter = held
+        self.stopped_by_message = done.last
+        if source is self._sources[-1]:
+            self.handled += 1
+            if self.handled == self.terms.max_messages and not self.stopping:
+                self.retired = True
+                self.shut_down(drain=False)
+        if not isinstance(done.outcome, bytes):
+            self.office.refuse(source, letter, from_wire(done.outcome))
+        elif letter.answer:
+            futures.resolve(letter.answer, done.outcome)
+        source.mailbox.settle(letter)
+
+    def release(self, exit: Exit) -> None:
+        self.session.revoke()
+        with self.lock:
+            held, self._in_hand = self._in_hand, None
+            self.address.blocked_on = None
+            self._time_hook(None)
+            for deadline in self._stop_deadlines:
+                deadline.cancel()
+        for source in self._sources:
+            source.mailbox.leave(self.wake)
+        if held:
+            self.had_message = True
+            self._lose(*held, exit)
+
+    def _lose(self, source: Address, letter: Letter, exit: Exit) -> None:
+        if not isinstance(letter.delivery, Down):  # That one was meant for this incarnation alone.
+            letter.attempts += 1
+            letter.holder = None
+            if letter.attempts <= self.terms.redeliver and source.mailbox.put_back(letter):
+                if letter.answer and letter.answer.done():  # Its asker gave up while it was in hand.
+                    source.mailbox.withdraw(letter)
+                return
+            seen = exit_as_seen(exit, of=self.address, by_box=letter.from_box)
+            self.office.refuse(source, letter, ActorCrashed(f"{self.address.name} crashed: {exit}", seen))
+        source.mailbox.settle(letter)
+
+    def _stop_now(self) -> None:
+        with self.lock:
+            self.stopping = True
+            still_starting = self.started_at is None
+        if still_starting:
+            self.kill(Exit("shutdown"))
+        else:
+            self.wake()
+
+    def _time_hook(self, seconds: float | None, complaint: str = "") -> None:
+        with self.lock:
+            if self._hook_deadline:
+                self._hook_deadline.cancel()
+            self._hook_deadline = None
+            if seconds is not None and not self.exit:
+                overdue = Exit("timeout", 1, f"{complaint} of {seconds:g} s")
+                self._hook_deadline = self.office.timers.after(seconds, lambda: self.kill(overdue))

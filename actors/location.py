@@ -1,0 +1,3 @@
+"""Whether this process is a box."""
+
+in_box = False

@@ -1,0 +1,181 @@
+"""An actor's address."""
+
+from __future__ import annotations
+
+import asyncio
+import itertools
+import queue
+from collections.abc import AsyncIterable, AsyncIterator, Iterable, Iterator
+from concurrent.futures import Future
+from typing import Any
+
+from boxwood.actors import checks, futures
+from boxwood.actors.context import Context
+from boxwood.actors.errors import BoxwoodError
+from boxwood.actors.hook_loop import hook_awaits, hook_blocks
+from boxwood.actors.message import decode, decoder_for, encode
+from boxwood.transport.requests import Ask, CountWorkers, Tell
+
+DEFAULT_TIMEOUT = 30.0
+
+
+class Ref:
+    """An address by name, good across restarts. Any thread may use it."""
+
+    def __init__(self, context: Context, name: str) -> None:
+        self._context = context
+        self.name = checks.name("an actor's name", name)
+
+    def __repr__(self) -> str:
+        return f"<Ref {self.name}>"
+
+    @property
+    def aio(self) -> AsyncRef:
+        """The blocking methods, as coroutines."""
+        return AsyncRef(self)
+
+    def tell(self, message: object) -> None:
+        """Put a message in the actor's mailbox. Waits up to 5 s for room, then raises `MailboxFull`."""
+        self._tell(message).result()
+
+    def ask(self, message: object, *, timeout: float | None = DEFAULT_TIMEOUT, reply: Any = Any) -> Any:
+        """Send a message and wait for the handler's return value, decoded as the type `reply`.
+
+        `timeout` includes the time in the queue; None is no limit.
+        """
+        decoder = decoder_for(reply)
+        answer = self._ask(message, timeout, hook_blocks())
+        return decode(decoder, answer.result(), "the reply")
+
+    def submit(self, message: object, *, timeout: float | None = DEFAULT_TIMEOUT, reply: Any = Any) -> Future[Any]:
+        """Like `ask`, but gives a future as soon as the message is in the mailbox.
+
+        The future's callbacks run on Boxwood's threads, so they must not block.
+        """
+        decoder = decoder_for(reply)
+        try:
+            answer = self._ask(message, timeout, False)
+        except BoxwoodError as error:
+            return futures.failed(error)
+        self._context.wait_for_room(answer)
+        result: Future[Any] = Future()
+
+        def pass_on_cancellation(_: Future[Any]) -> None:
+            if result.cancelled():
+                result.set_running_or_notify_cancel()  # Wakes `concurrent.futures.wait`.
+                answer.cancel()
+
+        result.add_done_callback(pass_on_cancellation)
+        return futures.forward(answer, result, lambda payload: decode(decoder, payload, "the reply"))
+
+    def map(
+        self, messages: Iterable[Any], *, timeout: float | None = DEFAULT_TIMEOUT, reply: Any = Any
+    ) -> Iterator[tuple[Any, Any]]:
+        """Ask with each message, and yield `(message, reply or error)` as they finish.
+
+        It draws on `messages` only as fast as the actor, or a pool's members, answer.
+        """
+        unsent = iter(messages)
+        finished: queue.SimpleQueue[Future[Any]] = queue.SimpleQueue()
+        asked: dict[Future[Any], Any] = {}
+
+        def send(count: int) -> None:
+            for message in itertools.islice(unsent, count):
+                future = self.submit(message, timeout=timeout, reply=reply)
+                asked[future] = message
+                future.add_done_callback(finished.put)
+
+        try:
+            send(decode(decoder_for(int), self._count_workers().result()))
+            while asked:
+                future = finished.get()
+                send(1)
+                yield asked.pop(future), future.exception() or future.result()
+        finally:
+            for future in asked:
+                future.cancel()
+
+    def kill(self) -> None:
+        """End the present incarnation at once, and return when it is dead. Its supervisor sees a crash."""
+        self._context.end(self.name, kill=True).result()
+
+    def stop(self) -> None:
+        """Let the present incarnation work through its mailbox and run `on_stop`, and wait for that.
+
+        A permanent child is then restarted; its supervisor's `stop_child` keeps it down.
+        """
+        self._context.end(self.name, kill=False).result()
+
+    def _tell(self, message: object) -> Future[bytes]:
+        return self._context.call(Tell(self.name, encode(message)))
+
+    def _ask(self, message: object, timeout: float | None, blocks_hook: bool) -> Future[bytes]:
+        if timeout is not None and timeout is not DEFAULT_TIMEOUT:
+            timeout = checks.seconds("timeout", timeout, zero_ok=True)
+        return self._context.call(Ask(self.name, encode(message), timeout, blocks_hook))
+
+    def _count_workers(self) -> Future[bytes]:
+        return self._context.call(CountWorkers(self.name))
+
+
+class AsyncRef:
+    """A `Ref`'s blocking methods as coroutines. None of them blocks the event loop."""
+
+    def __init__(self, ref: Ref) -> None:
+        self._ref = ref
+
+    async def tell(self, message: object) -> None:
+        await asyncio.wrap_future(self._ref._tell(message))
+
+    async def ask(self, message: object, *, timeout: float | None = DEFAULT_TIMEOUT, reply: Any = Any) -> Any:
+        decoder = decoder_for(reply)
+        answer = self._ref._ask(message, timeout, hook_awaits())
+        return decode(decoder, await asyncio.wrap_future(answer), "the reply")
+
+    async def map(
+        self,
+        messages: Iterable[Any] | AsyncIterable[Any],
+        *,
+        timeout: float | None = DEFAULT_TIMEOUT,
+        reply: Any = Any,
+    ) -> AsyncIterator[tuple[Any, Any]]:
+        width = decode(decoder_for(int), await asyncio.wrap_future(self._ref._count_workers()))
+        asked: set[asyncio.Task[tuple[Any, Any]]] = set()
+
+        async def pair(message: object) -> tuple[Any, Any]:
+            try:
+                return message, await self.ask(message, timeout=timeout, reply=reply)
+            except BoxwoodError as error:
+                return message, error
+
+        async def next_finished() -> tuple[Any, Any]:
+            finished, _ = await asyncio.wait(asked, return_when=asyncio.FIRST_COMPLETED)
+            task = finished.pop()
+            asked.remove(task)
+            return task.result()
+
+        try:
+            async for message in _asynchronously(messages):
+                asked.add(asyncio.create_task(pair(message)))
+                if len(asked) == width:
+                    yield await next_finished()
+            while asked:
+                yield await next_finished()
+        finally:
+            for task in asked:
+                task.cancel()
+
+    async def kill(self) -> None:
+        await asyncio.wrap_future(self._ref._context.end(self._ref.name, kill=True))
+
+    async def stop(self) -> None:
+        await asyncio.wrap_future(self._ref._context.end(self._ref.name, kill=False))
+
+
+async def _asynchronously(items: Iterable[Any] | AsyncIterable[Any]) -> AsyncIterator[Any]:
+    if isinstance(items, AsyncIterable):
+        async for item in items:
+            yield item
+    else:
+        for item in items:
+            yield item

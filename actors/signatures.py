@@ -1,0 +1,58 @@
+"""Reads the annotations that say how an actor's messages and arguments are decoded."""
+
+import functools
+import inspect
+import types
+import typing
+from collections.abc import Callable
+from typing import Any
+
+import msgspec
+
+from boxwood.actors.message import decoder_for
+
+
+@functools.lru_cache(maxsize=1024)
+def parameter_decoder(hook: Callable[..., Any], position: int) -> msgspec.msgpack.Decoder[Any]:
+    """The decoder for a hook's parameter, counting `self` as 0."""
+    names = list(inspect.signature(hook).parameters)
+    if position >= len(names):
+        return decoder_for(Any)
+    try:
+        return decoder_for(_annotation(hook, names[position]))
+    except (NameError, TypeError) as error:
+        raise TypeError(
+            f"messages cannot be decoded by the annotation of {names[position]!r} in {hook.__qualname__}: {error}"
+        ) from None
+
+
+def decode_arguments(cls: type, encoded: bytes) -> tuple[tuple[Any, ...], dict[str, Any]]:
+    """A box's `args` and `kwargs`, each decoded by its annotation in `__init__`."""
+    args, kwargs = msgspec.msgpack.decode(encoded, type=tuple[list[msgspec.Raw], dict[str, msgspec.Raw]])
+    if not args and not kwargs:
+        return (), {}
+    init = cls.__init__  # type: ignore[misc]
+    bound = inspect.signature(init).bind(None, *args, **kwargs)
+
+    def decode(name: str, value: Any) -> Any:
+        if isinstance(value, tuple):
+            return tuple(decode(name, item) for item in value)
+        if isinstance(value, dict):
+            return {key: decode(name, item) for key, item in value.items()}
+        if value is None:  # Stands for `self`.
+            return None
+        try:
+            return decoder_for(_annotation(init, name)).decode(value)
+        except (NameError, TypeError, msgspec.DecodeError) as error:
+            raise TypeError(f"the argument {name!r} of {cls.__name__} cannot be decoded: {error}") from None
+
+    bound.arguments.update({name: decode(name, value) for name, value in bound.arguments.items()})
+    return bound.args[1:], bound.kwargs
+
+
+def _annotation(function: Callable[..., Any], name: str) -> Any:
+    # Resolves just this one: the others may name types that are imported only for a type checker.
+    function = inspect.unwrap(function)
+    annotation = getattr(function, "__annotations__", {}).get(name, Any)
+    holder = types.SimpleNamespace(__annotations__={name: annotation})
+    return typing.get_type_hints(holder, getattr(function, "__globals__", {}), include_extras=True)[name]
