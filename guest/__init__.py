@@ -1,0 +1,1 @@
+"""All that runs inside a box: its init, its control agent and its actor process."""

@@ -1,0 +1,54 @@
+"""Process 1 of a VM: makes the machine usable, then becomes its control agent.
+
+As process 1 the agent cannot be killed from inside the guest, and if it ends, so does the VM.
+"""
+
+import gc
+import importlib
+import os
+import time
+from pathlib import Path
+
+from boxwood.guest import agent, kernel
+
+# Imported once in the template and not in every box. The first row is what `traceback` imports
+# late, when the box may have deleted it.
+_PRELOADED = (
+    *("ast", "encodings.unicode_escape", "linecache", "tokenize", "unicodedata"),
+    *("argparse", "copy", "dataclasses", "datetime", "gzip", "hashlib", "json", "logging", "math"),
+    *("pathlib", "queue", "random", "re", "shutil", "string", "subprocess", "tempfile", "textwrap"),
+)
+_PORT_WAIT_SECONDS = 30
+
+
+def main() -> None:
+    for kind, target in [("proc", "/proc"), ("sysfs", "/sys"), ("devpts", "/dev/pts"), ("tmpfs", "/dev/shm")]:
+        kernel.mount(kind, target)
+    for name, target in [("fd", ""), ("stdin", "/0"), ("stdout", "/1"), ("stderr", "/2")]:
+        os.symlink(f"/proc/self/fd{target}", f"/dev/{name}")
+    kernel.bring_up_loopback()
+    for module in _PRELOADED:
+        importlib.import_module(module)
+    os.chdir("/root")
+    machine = kernel.Kernel()
+    mailbox, control = _open_port("mailbox"), _open_port("control")
+    os.sync()
+    # A collection would write to every object, and so copy the template's pages into each box.
+    gc.collect()
+    gc.freeze()
+    agent.run(mailbox, control, "/run/app", machine)
+
+
+def _open_port(name: str) -> int:
+    """The host announces ports after the driver has loaded, and there is no udev to wait on."""
+    deadline = time.monotonic() + _PORT_WAIT_SECONDS
+    while time.monotonic() < deadline:
+        for label in Path("/sys/class/virtio-ports").glob("*/name"):
+            if label.read_text().strip() == name:
+                return os.open(f"/dev/{label.parent.name}", os.O_RDWR)
+        time.sleep(0.01)
+    raise TimeoutError(f"the port {name!r} did not appear")
+
+
+if __name__ == "__main__":
+    main()

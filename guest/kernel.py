@@ -1,0 +1,65 @@
+"""What the control agent does to its VM's kernel."""
+
+import ctypes
+import fcntl
+import os
+import socket
+import struct
+import time
+from pathlib import Path
+
+from boxwood.transport.control import Begin
+
+_RNDADDENTROPY = 0x40085203
+_RNDRESEEDCRNG = 0x5207
+_SIOCSIFFLAGS = 0x8914
+_IFF_UP_LOOPBACK_RUNNING = 0x49
+_MCL_CURRENT = 1
+_TOLERATED_LAG_NS = 250_000_000
+
+_libc = ctypes.CDLL(None, use_errno=True)
+
+
+def mount(kind: str, target: str) -> None:
+    os.makedirs(target, exist_ok=True)
+    if _libc.mount(kind.encode(), target.encode(), kind.encode(), 0, None):
+        raise OSError(ctypes.get_errno(), f"cannot mount {target}")
+
+
+def bring_up_loopback() -> None:
+    with socket.socket() as any_socket:
+        fcntl.ioctl(any_socket, _SIOCSIFFLAGS, struct.pack("16sH22x", b"lo", _IFF_UP_LOOPBACK_RUNNING))
+
+
+def stay_responsive() -> None:
+    """Keep this process answering while others take all the CPU or all the memory."""
+    os.sched_setscheduler(0, os.SCHED_FIFO | os.SCHED_RESET_ON_FORK, os.sched_param(50))
+    _libc.mlockall(_MCL_CURRENT)
+
+
+class Kernel:
+    """Opens its files ahead, since the box may delete them."""
+
+    def __init__(self) -> None:
+        self._random = os.open("/dev/urandom", os.O_RDWR)
+        self._vmstat = os.open("/proc/vmstat", os.O_RDONLY)
+        self._hosts = os.open("/run/hosts", os.O_WRONLY | os.O_CREAT, 0o644)
+        Path("/etc/hosts").unlink(missing_ok=True)
+        Path("/etc/hosts").symlink_to("/run/hosts")
+
+    def begin(self, begin: Begin) -> None:
+        # Added entropy alone changes nothing: copies of a template repeat each other until the reseed.
+        size = len(begin.entropy)
+        fcntl.ioctl(self._random, _RNDADDENTROPY, struct.pack("ii", 8 * size, size) + begin.entropy)
+        fcntl.ioctl(self._random, _RNDRESEEDCRNG)
+        time.clock_settime_ns(time.CLOCK_REALTIME, begin.time_ns)
+        socket.sethostname(begin.hostname)
+        os.write(self._hosts, f"127.0.0.1 localhost {begin.hostname}\n::1 localhost\n".encode())
+
+    def catch_up(self, host_time_ns: int) -> None:
+        """Only ever forwards: a ping that was held up carries a time in the past."""
+        if host_time_ns - time.time_ns() > _TOLERATED_LAG_NS:
+            time.clock_settime_ns(time.CLOCK_REALTIME, host_time_ns)
+
+    def killed_for_memory(self) -> bool:
+        return b"\noom_kill 0\n" not in os.pread(self._vmstat, 16_384, 0)

@@ -1,0 +1,119 @@
+"""Keeps a machine ready ahead of need, so that a restart waits for neither QEMU nor an import."""
+
+import os
+import queue
+import resource
+import threading
+from collections import OrderedDict, deque
+from concurrent.futures import Future
+from contextlib import ExitStack
+from typing import Any, Literal, Protocol
+
+import zmq
+
+from boxwood.actors.errors import StartFailed
+from boxwood.actors.host.backend import Hardware, Spec, discard
+from boxwood.machines.guest_machine import GuestMachine
+from boxwood.machines.process import ProcessFactory
+from boxwood.machines.vm import VmFactory
+from boxwood.machines.workspace import Workspace
+
+# One spare for each of the specs most recently launched.
+MAX_SPARES = 4
+
+
+class Factory(Protocol):
+    def prepare(self, hardware: Hardware) -> None: ...
+
+    def make(self, spec: Spec) -> GuestMachine: ...
+
+    def close(self) -> None: ...
+
+
+class LocalBackend:
+    """A `Backend` on this host."""
+
+    def __init__(self, isolation: Literal["vm", "process"]) -> None:
+        # A box takes eight descriptors, and the usual soft limit is 1,024.
+        _, hard_limit = resource.getrlimit(resource.RLIMIT_NOFILE)
+        resource.setrlimit(resource.RLIMIT_NOFILE, (hard_limit, hard_limit))
+        with ExitStack() as resources:
+            self.workspace = Workspace()
+            resources.callback(self.workspace.close)
+            context: zmq.Context[Any] = zmq.Context()
+            context.set(zmq.MAX_SOCKETS, 16_384)
+            resources.callback(context.term)  # Waits until every cell has closed its links.
+            kind = VmFactory if isolation == "vm" else ProcessFactory
+            self.factory: Factory = kind(self.workspace, context)
+            self._resources = resources.pop_all()
+        self._lock = threading.Lock()
+        self._closed = False
+        self._reserved: dict[str, deque[Future[Any]]] = {}
+        self._spares: OrderedDict[str, Future[Any]] = OrderedDict()
+        self._orders: queue.SimpleQueue[tuple[Spec, Future[Any]] | None] = queue.SimpleQueue()
+        self._makers = [
+            threading.Thread(target=self._make, name="boxwood-launcher", daemon=True)
+            for _ in range(min(8, max(2, len(os.sched_getaffinity(0)))))
+        ]
+        for maker in self._makers:
+            maker.start()
+
+    def prepare(self, spec: Spec) -> None:
+        try:
+            self.factory.prepare(spec.hardware)
+        except OSError as error:
+            raise StartFailed(f"cannot prepare a machine: {error}") from None
+
+    def reserve(self, spec: Spec) -> None:
+        with self._lock:
+            self._reserved.setdefault(spec.id, deque()).append(self._order(spec))
+
+    def launch(self, spec: Spec) -> Future[Any]:
+        with self._lock:
+            reserved = self._reserved.get(spec.id)
+            machine = reserved.popleft() if reserved else self._spares.pop(spec.id, None)
+            unwanted = []
+            if machine and machine.done() and (machine.exception() or not machine.result().alive):
+                unwanted, machine = [machine], None
+            machine = machine or self._order(spec)
+            if not reserved:
+                self._reserved.pop(spec.id, None)
+                if spec.id not in self._spares:
+                    self._spares[spec.id] = self._order(spec)
+            while len(self._spares) > MAX_SPARES:
+                unwanted.append(self._spares.popitem(last=False)[1])
+        for each in unwanted:
+            discard(each)
+        return machine
+
+    def close(self) -> None:
+        with self._lock:
+            self._closed = True
+            unwanted = [*self._spares.values(), *(each for some in self._reserved.values() for each in some)]
+            self._spares.clear()
+            self._reserved.clear()
+        for each in unwanted:
+            discard(each)
+        self.factory.close()
+        for _ in self._makers:
+            self._orders.put(None)
+        for maker in self._makers:
+            maker.join()
+        self._resources.close()
+
+    def _order(self, spec: Spec) -> Future[Any]:
+        machine: Future[Any] = Future()
+        if self._closed:
+            machine.set_exception(StartFailed("the system has stopped"))
+        else:
+            self._orders.put((spec, machine))
+        return machine
+
+    def _make(self) -> None:
+        while order := self._orders.get():
+            spec, machine = order
+            if machine.set_running_or_notify_cancel():
+                try:
+                    machine.set_result(self.factory.make(spec))
+                except Exception as error:
+                    machine.set_exception(error)

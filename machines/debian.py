@@ -1,0 +1,63 @@
+"""The Debian that every default image starts from, and the kernel that every box boots."""
+
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+from boxwood.machines import cache, tools
+from boxwood.machines.workspace import Workspace
+
+# Debian's releases by their Python.
+_RELEASES = {(3, 11): "bookworm", (3, 13): "trixie"}
+
+# Fetched but not installed: these belong in the initramfs, not on the disk.
+_FETCH_BOOT_PACKAGES = (
+    "mkdir /tmp/boot; cd /tmp/boot; apt-get -qq -o APT::Sandbox::User=root download busybox-static "
+    '$(apt-cache depends linux-image-cloud-amd64 | sed -n "s/ *Depends: //p" | grep ^linux-)'
+)
+_PIP_CONF = r"[global]\nbreak-system-packages = true\nroot-user-action = ignore\n"
+_OPTIONS = (
+    "--variant=apt",
+    "--architectures=amd64",
+    "--include=ca-certificates,procps,python-is-python3,python3,python3-pip",
+    "--dpkgopt=path-exclude=/usr/share/doc/*",
+    "--dpkgopt=path-include=/usr/share/doc/*/copyright",
+    "--dpkgopt=path-exclude=/usr/share/man/man?/*",
+    "--dpkgopt=path-exclude=/usr/share/locale/*",
+    f"""--customize-hook=chroot "$1" sh -ec '{_FETCH_BOOT_PACKAGES}'""",
+    f"""--customize-hook=printf '{_PIP_CONF}' > "$1/etc/pip.conf" """,
+    '--customize-hook=rm -f "$1/etc/resolv.conf" "$1/etc/hostname"',
+)
+
+
+def release(python: tuple[int, int] = sys.version_info[:2]) -> tuple[str, tuple[int, int]]:
+    """The release whose Python is the host's, else the nearest newer, else the newest; and that Python."""
+    version = min((each for each in _RELEASES if each >= python), default=max(_RELEASES))
+    return _RELEASES[version], version
+
+
+def base(workspace: Workspace) -> Path:
+    """A folder with `rootfs.tar`, and the packages of the kernel and of busybox."""
+    suite, _ = release()
+
+    def build(folder: Path) -> None:
+        command = [
+            "mmdebstrap",
+            "--verbose",
+            f"--mode={'unshare' if os.geteuid() or _can_unshare() else 'root'}",
+            "--format=tar",
+            *_OPTIONS,
+            f"--customize-hook=sync-out /tmp/boot {workspace.short(folder)}",
+            suite,
+            "-",
+        ]
+        with (folder / "rootfs.tar").open("wb") as archive:
+            tools.run(f"building the Debian {suite} image", command, stdout=archive)
+
+    key = cache.digest(suite, _OPTIONS)
+    return cache.cached(workspace, "images", key, f"building the Debian {suite} image", build)
+
+
+def _can_unshare() -> bool:
+    return subprocess.run(["unshare", "--mount", "true"], stderr=subprocess.DEVNULL).returncode == 0

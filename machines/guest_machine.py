@@ -1,0 +1,91 @@
+"""The host's hold on one machine: its folder, its links and its process."""
+
+import os
+import secrets
+import shutil
+import socket
+import time
+from contextlib import ExitStack, suppress
+from typing import Any
+
+import psutil
+import zmq
+
+from boxwood.actors.errors import StartFailed
+from boxwood.machines.workspace import Workspace
+from boxwood.transport.control import Begin, Booted, FromAgent
+from boxwood.transport.frames import FromActor, Load
+from boxwood.transport.limits import MAX_CONTROL_FRAME_BYTES, MAX_MAILBOX_FRAME_BYTES
+from boxwood.transport.link import Link
+from boxwood.transport.text import printable
+
+_CONNECT_SECONDS = 30
+_BOOT_SECONDS = 180
+_DEATH_SECONDS = 2
+
+
+class GuestMachine:
+    """An `Incarnation`. Its sockets are fresh, so the host knows who speaks from the socket alone."""
+
+    console: socket.socket
+    pid: int
+
+    def __init__(self, workspace: Workspace, context: zmq.Context[Any]) -> None:
+        self.folder = workspace.new_folder("box")
+        self._process: psutil.Process | None = None
+        with ExitStack() as self._resources:
+            self._resources.callback(shutil.rmtree, self.folder, ignore_errors=True)
+            short = workspace.short(self.folder)
+            self.mailbox: Link[FromActor] = Link(context, f"{short}/mailbox", FromActor, MAX_MAILBOX_FRAME_BYTES)
+            self._resources.callback(self.mailbox.close)
+            self.control: Link[FromAgent] = Link(context, f"{short}/control", FromAgent, MAX_CONTROL_FRAME_BYTES)
+            self._resources.callback(self.control.close)
+            self._resources = self._resources.pop_all()
+
+    @property
+    def alive(self) -> bool:
+        try:
+            return bool(self._process and self._process.is_running() and self._process.status() != "zombie")
+        except psutil.Error:
+            return False
+
+    def adopt(self, pid: int) -> None:
+        self.pid = pid
+        with suppress(psutil.NoSuchProcess):
+            self._process = psutil.Process(pid)
+
+    def connect(self, console: socket.socket) -> None:
+        self.console = self._resources.enter_context(console)
+        console.setblocking(False)
+        deadline = time.monotonic() + _CONNECT_SECONDS
+        for link in (self.mailbox, self.control):
+            while not link.accept(0.1):
+                if not self.alive or time.monotonic() > deadline:
+                    raise self._failure("never connected")
+
+    def await_boot(self) -> None:
+        if Booted() not in self.control.wait(_BOOT_SECONDS):
+            raise self._failure("stopped while booting" if self.control.peer_gone else "did not boot in time")
+
+    def begin(self, load: Load) -> None:
+        self.control.send(Begin(os.urandom(32), time.time_ns(), f"box-{secrets.token_hex(4)}"))
+        self.mailbox.send(load)
+
+    def kill(self, *, wait: bool = False) -> None:
+        with suppress(psutil.NoSuchProcess):
+            if self._process:
+                self._process.kill()  # psutil makes sure that the pid has not been reused.
+        deadline = time.monotonic() + _DEATH_SECONDS
+        while wait and self.alive and time.monotonic() < deadline:
+            time.sleep(0.001)
+
+    def close(self) -> None:
+        self.kill()
+        self._resources.close()
+
+    def _failure(self, what: str) -> StartFailed:
+        said = b""
+        with suppress(OSError):
+            said = self.console.recv(1 << 20)
+        lines = printable(said.decode(errors="replace").replace("\r", "")).strip().splitlines()
+        return StartFailed("\n    ".join([f"the machine {what}{':' if lines else ''}", *lines[-40:]]))

@@ -1,0 +1,106 @@
+"""What a box boots: Debian's kernel, and an initramfs that holds the drivers and Boxwood's runtime."""
+
+import importlib.metadata
+import lzma
+import re
+import stat
+import subprocess
+import sys
+import tarfile
+import zipfile
+from collections.abc import Iterator
+from pathlib import Path, PurePosixPath
+
+from boxwood.actors.errors import StartFailed
+from boxwood.machines import cache, debian, tools
+from boxwood.machines.workspace import Workspace
+
+_PACKAGE = Path(__file__).parent.parent
+# `import boxwood` in a guest needs these. The folders inside them are the host's alone.
+_RUNTIME_FOLDERS = (".", "actors", "guest", "supervisors", "transport")
+_DRIVERS = ("virtio_mmio", "virtio_blk", "virtio_console", "ext4")
+
+
+def kernel(workspace: Workspace) -> Path:
+    """A folder with `vmlinuz`, `busybox`, and the drivers, numbered in the order to load them."""
+    base = debian.base(workspace)
+
+    def build(folder: Path) -> None:
+        modules: dict[str, tuple[str, bytes]] = {}
+        for package in base.glob("*.deb"):
+            for path, content in _files_in(package):
+                if path.name.startswith("vmlinuz"):
+                    (folder / "vmlinuz").write_bytes(content)
+                elif path.match("bin/busybox"):
+                    (folder / "busybox").write_bytes(content)
+                elif ".ko" in path.suffixes:
+                    modules[path.name.partition(".")[0].replace("-", "_")] = (path.suffix, content)
+        ordered: dict[str, bytes] = {}
+
+        def add(name: str) -> None:
+            if name in modules and name not in ordered:  # One that is missing is built in.
+                suffix, content = modules[name]
+                content = lzma.decompress(content) if suffix == ".xz" else content
+                needs = re.search(rb"\0depends=([^\0]*)", content)
+                for needed in needs[1].decode().replace("-", "_").split(",") if needs else ():
+                    add(needed)
+                ordered[name] = content
+
+        for name in _DRIVERS:
+            add(name)
+        for number, (name, content) in enumerate(ordered.items()):
+            (folder / f"{number:02}-{name}.ko").write_bytes(content)
+
+    return cache.cached(workspace, "kernels", cache.digest(base.name, _DRIVERS), "unpacking the kernel", build)
+
+
+def msgspec_wheel(workspace: Workspace, python: tuple[int, int]) -> Path:
+    """The host's version of msgspec, built for the guest's Python."""
+    version, dotted = importlib.metadata.version("msgspec"), "{}.{}".format(*python)
+
+    def build(folder: Path) -> None:
+        platforms = [f"--platform={tag}_x86_64" for tag in ("manylinux2014", "manylinux_2_28")]
+        command = [sys.executable, "-m", "pip", "download", "--no-deps", "--only-binary=:all:", *platforms]
+        command += [f"--python-version={dotted}", f"--dest={folder}", f"msgspec=={version}"]
+        tools.run(f"fetching msgspec {version} for Python {dotted}", command)
+
+    folder = cache.cached(workspace, "wheels", cache.digest(version, python), "fetching msgspec for the guest", build)
+    return next(folder.glob("*.whl"))
+
+
+def runtime_files() -> dict[str, bytes]:
+    files = {
+        f"runtime/boxwood/{path.relative_to(_PACKAGE)}": path.read_bytes()
+        for folder in _RUNTIME_FOLDERS
+        for path in (_PACKAGE / folder).glob("*.py")
+    }
+    return files | {"init": (_PACKAGE / "guest" / "initramfs.sh").read_bytes()}
+
+
+def write(target: Path, kernel_folder: Path, wheel: Path, runtime: dict[str, bytes]) -> None:
+    files = runtime | {"bin/busybox": (kernel_folder / "busybox").read_bytes()}
+    files |= {f"modules/{module.name}": module.read_bytes() for module in kernel_folder.glob("*.ko")}
+    with zipfile.ZipFile(wheel) as archive:
+        files |= {f"runtime/{name}": archive.read(name) for name in archive.namelist() if not name.endswith("/")}
+    folders = {str(parent) for name in files for parent in PurePosixPath(name).parents[:-1]} | {"dev", "root"}
+    entries = [(name, stat.S_IFDIR, b"") for name in sorted(folders)]
+    entries += [(name, stat.S_IFREG, content) for name, content in files.items()]
+    with target.open("wb") as cpio:
+        for inode, (name, kind, content) in enumerate([*entries, ("TRAILER!!!", 0, b"")], 1):
+            # cpio's "newc" header: inode, mode, uid, gid, links, mtime, size, 4 device numbers, name size, check.
+            fields = (inode, kind | 0o755, 0, 0, 1, 0, len(content), 0, 0, 0, 0, len(name.encode()) + 1, 0)
+            header = b"070701" + b"".join(b"%08X" % field for field in fields) + name.encode() + b"\0"
+            for part in (header, content):
+                cpio.write(part + b"\0" * (-len(part) % 4))
+
+
+def _files_in(package: Path) -> Iterator[tuple[PurePosixPath, bytes]]:
+    with subprocess.Popen(["dpkg-deb", "--fsys-tarfile", package], stdout=subprocess.PIPE) as unpacker:
+        assert unpacker.stdout is not None
+        with tarfile.open(fileobj=unpacker.stdout, mode="r|") as archive:
+            for member in archive:
+                if member.isfile() and (file := archive.extractfile(member)):
+                    yield PurePosixPath(member.name), file.read()
+        unpacker.stdout.read()
+    if unpacker.returncode:
+        raise StartFailed(f"cannot unpack {package}; delete its folder to have it fetched again")

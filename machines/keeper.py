@@ -1,0 +1,122 @@
+"""The program's side of its keeper process."""
+
+import itertools
+import os
+import socket
+import subprocess
+import sys
+import threading
+from concurrent.futures import Future
+from contextlib import suppress
+from pathlib import Path
+
+from boxwood.actors import futures
+from boxwood.actors.errors import StartFailed
+from boxwood.machines import hypervisor, tools
+from boxwood.machines.keeper_frames import Answer, Create, Freeze, Open, Order, Thaw
+from boxwood.machines.tether import tethered
+from boxwood.machines.workspace import Workspace
+from boxwood.transport.limits import MAX_CONTROL_FRAME_BYTES
+from boxwood.transport.stream import Stream
+
+_PATIENCE_SECONDS = 120
+
+
+def import_path() -> str:
+    """A `PYTHONPATH` under which a child process finds this same Boxwood."""
+    package_parent = str(Path(__file__).parents[2])
+    inherited = [os.path.abspath(part) for part in os.environ.get("PYTHONPATH", "").split(os.pathsep) if part]
+    installed = "site-packages" in package_parent or "dist-packages" in package_parent
+    return os.pathsep.join(inherited if installed else [package_parent, *inherited])
+
+
+def hand_to_qemu(path: Path | str) -> None:
+    """Let QEMU write to a file or connect to a socket, if it runs as another user."""
+    if account := hypervisor.qemu_account():
+        os.chown(path, account.uid, account.gid, follow_symlinks=False)
+
+
+class Keeper:
+    """Any thread may give it orders."""
+
+    def __init__(self, workspace: Workspace) -> None:
+        account = hypervisor.qemu_account()
+        root = workspace.new_outside_folder("libvirt")  # QEMU resolves the real path of its pid file.
+        capabilities = workspace.base / "capabilities"
+        capabilities.mkdir(exist_ok=True)
+        for folder in (root, capabilities):
+            hand_to_qemu(folder)
+        self._errors = workspace.path / "keeper.log"
+        self._socket, theirs = socket.socketpair()
+        with theirs, self._errors.open("wb") as errors:
+            self._process = subprocess.Popen(
+                tethered([sys.executable, "-P", "-m", "boxwood.machines.keeper_main", "0"]),
+                stdin=theirs.fileno(),
+                stdout=errors,
+                stderr=errors,
+                cwd=workspace.base,
+                # None of the program's secrets: another process of the same account could read them.
+                env={
+                    "PATH": tools.search_path(),
+                    "PYTHONPATH": import_path(),
+                    "LIBVIRT_LOG_OUTPUTS": "4:file:/dev/null",
+                    **{key: os.environ[key] for key in ("HOME", "LD_LIBRARY_PATH") if key in os.environ},
+                },
+                start_new_session=True,
+            )
+        self.alive = True
+        self._stream: Stream[Answer] = Stream(self._socket.fileno(), Answer, MAX_CONTROL_FRAME_BYTES)
+        self._ids = itertools.count()
+        self._lock = threading.Lock()
+        self._open: dict[int, Future[int]] = {}
+        self._reader = threading.Thread(target=self._read, name="boxwood-keeper", daemon=True)
+        self._reader.start()
+        self._opened = self._submit(Open(str(root), workspace.relative(capabilities), account))
+
+    def do(self, work: Create | Freeze | Thaw) -> int:
+        """Raises `StartFailed`."""
+        try:
+            self._opened.result(_PATIENCE_SECONDS)
+            return self._submit(work).result(_PATIENCE_SECONDS)
+        except TimeoutError:
+            self._process.terminate()  # Or the QEMU that it is stuck on would belong to nobody.
+            raise StartFailed(f"libvirt did not answer within {_PATIENCE_SECONDS} s") from None
+
+    def close(self) -> None:
+        """Returns when every QEMU of this keeper is gone."""
+        self._process.terminate()
+        self._process.wait()
+        self._socket.shutdown(socket.SHUT_RDWR)
+        self._reader.join()
+        with self._lock:
+            self._socket.close()
+
+    def _submit(self, work: Open | Create | Freeze | Thaw) -> Future[int]:
+        order, answer = Order(next(self._ids), work), Future[int]()
+        with self._lock:
+            if not self.alive:
+                return futures.failed(self._death())
+            self._open[order.id] = answer
+            with suppress(OSError):  # The reader is about to find that the keeper has gone.
+                self._stream.send(order)
+        return answer
+
+    def _read(self) -> None:
+        with suppress(EOFError):
+            while answer := self._stream.receive():
+                with self._lock:
+                    future = self._open.pop(answer.id)
+                if answer.error is None:
+                    future.set_result(answer.value)
+                else:
+                    future.set_exception(StartFailed(f"libvirt: {answer.error}"))
+        with self._lock:
+            self.alive = False
+        for future in self._open.values():
+            future.set_exception(self._death())
+
+    def _death(self) -> StartFailed:
+        last_words = []
+        with suppress(OSError):
+            last_words = self._errors.read_text(errors="replace").strip().splitlines()[-1:]
+        return StartFailed(": ".join(["the keeper process, which holds libvirt, has ended", *last_words]))

@@ -1,0 +1,44 @@
+"""What a program and its keeper say to each other."""
+
+from boxwood.machines.domain import Domain
+from boxwood.machines.hypervisor import Account
+from boxwood.transport.framing import Frame
+
+
+class Open(Frame):
+    """Become `account`, and open libvirt with its files in `root`. Other paths are relative to the cache."""
+
+    root: str
+    capabilities: str
+    account: Account | None
+
+
+class Create(Frame):
+    """Start QEMU: running, or for a copy, waiting for its state. The answer is its pid."""
+
+    domain: Domain
+
+
+class Freeze(Frame):
+    """Pause a domain, and write the state of its devices to the file `state`."""
+
+    name: str
+    state: str
+
+
+class Thaw(Frame):
+    """Load that state into a copy, and let it run."""
+
+    name: str
+    state: str
+
+
+class Order(Frame):
+    id: int
+    work: Open | Create | Freeze | Thaw
+
+
+class Answer(Frame):
+    id: int
+    value: int = 0
+    error: str | None = None

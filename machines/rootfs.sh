@@ -1,0 +1,46 @@
+#!/bin/bash
+# Unpacks the tar archive on standard input, and then, as root of a namespace of its own:
+#   rootfs.sh disk MIB        makes standard output, a file, into an ext4 disk that holds it;
+#   rootfs.sh run FD CMD...   runs CMD inside it and writes it out as a tar archive.
+#                             FD holds the host's certificates, which the command may use.
+set -eu
+root=$(mktemp -d "${TMPDIR:-/tmp}/boxwood-root.XXXXXX")
+trap 'rm -rf --one-file-system "$root"' EXIT
+trap 'exit 1' INT TERM HUP PIPE
+tar --extract --numeric-owner --same-permissions --exclude='./dev/*' --directory "$root"
+chmod 755 "$root"
+mkdir -p "$root/dev" "$root/proc" "$root/run" "$root/sys" "$root/root" "$root/etc"
+
+case $1 in
+disk)
+    # Tables written now are not written by every box, and so keep its overlay small.
+    mke2fs -q -F -t ext4 -m 0 -E lazy_itable_init=0,lazy_journal_init=0 -d "$root" /proc/self/fd/3 "$2M" 3>&1 >&2
+    ;;
+run)
+    mkdir -m 700 "$root/.build"
+    cat <&"$2" >"$root/.build/certificates.pem"
+    shift 2
+    rm -f "$root/etc/resolv.conf" "$root/etc/hosts"
+    for file in /etc/resolv.conf /etc/hosts; do
+        if [ -r "$file" ]; then cat "$file" >"$root$file"; fi
+    done
+    # shellcheck disable=SC2016
+    enter='
+        root=$1; shift
+        for device in null zero full random urandom; do
+            touch "$root/dev/$device"
+            mount --bind "/dev/$device" "$root/dev/$device"
+        done
+        ln -s /proc/self/fd "$root/dev/fd"
+        mount -t proc proc "$root/proc" || true
+        exec chroot "$root" "$@"'
+    if unshare --mount --pid --fork true 2>/dev/null; then
+        unshare --mount --pid --fork --kill-child sh -ec "$enter" sh "$root" "$@" >&2 </dev/null
+    else # Root in a container that may not mount.
+        cp -a /dev/null /dev/zero /dev/full /dev/random /dev/urandom "$root/dev"
+        chroot "$root" "$@" >&2 </dev/null
+    fi
+    rm -rf "$root/.build" "$root/etc/resolv.conf" "$root/etc/hosts"
+    tar --create --numeric-owner --exclude='./dev/*' --directory "$root" .
+    ;;
+esac

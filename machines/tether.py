@@ -1,0 +1,70 @@
+"""`python tether.py PARENT_PID COMMAND...` runs a command whose descendants cannot outlive it or the parent.
+
+This is what leaves no QEMU and no half-done build behind after `kill -9`. It is a process apart
+from the keeper because it must reap every orphan at once (libvirt waits for a dead QEMU's pid to
+vanish), while libvirt must be left to reap its own direct children.
+"""
+
+import ctypes
+import os
+import signal
+import sys
+import time
+from contextlib import suppress
+
+_PR_SET_CHILD_SUBREAPER = 36
+_LOOK_AT_PARENT_SECONDS = 0.2
+_GRACE_SECONDS = 10
+_SIGNALS = {signal.SIGCHLD, signal.SIGTERM, signal.SIGINT, signal.SIGHUP}
+
+
+class _Tether:
+    def __init__(self, command: list[str]) -> None:
+        self.status: int | None = None
+        self.child = os.posix_spawnp(
+            command[0],
+            command,
+            os.environ,
+            setpgroup=0,
+            setsigmask=(),
+            setsigdef=(signal.SIGPIPE, signal.SIGINT),
+        )
+
+    def reap(self, patience: float) -> bool:
+        """Reap the children that end within `patience` seconds. False if told to stop."""
+        received = signal.sigtimedwait(_SIGNALS, patience)
+        with suppress(ChildProcessError):
+            while (ended := os.waitpid(-1, os.WNOHANG))[0]:
+                if ended[0] == self.child:
+                    self.status = os.waitstatus_to_exitcode(ended[1])
+        return received is None or received.si_signo == signal.SIGCHLD
+
+
+def main(parent: int, command: list[str]) -> int:
+    ctypes.CDLL(None).prctl(_PR_SET_CHILD_SUBREAPER, 1, 0, 0, 0)
+    signal.pthread_sigmask(signal.SIG_BLOCK, _SIGNALS)
+    tether = _Tether(command)
+    import psutil  # Only now, so that the command does not wait for it.
+
+    while tether.reap(_LOOK_AT_PARENT_SECONDS) and tether.status is None and os.getppid() == parent:
+        pass
+    with suppress(ProcessLookupError, PermissionError):
+        os.killpg(tether.child, signal.SIGTERM)
+    deadline = time.monotonic() + _GRACE_SECONDS
+    while tether.status is None and time.monotonic() < deadline:
+        tether.reap(_LOOK_AT_PARENT_SECONDS)
+    while descendants := psutil.Process().children(recursive=True):
+        for process in descendants:
+            with suppress(psutil.Error):
+                process.kill()
+        tether.reap(0.05)
+    return 0 if tether.status == 0 else 1
+
+
+def tethered(command: list[str]) -> list[str]:
+    """Run this in a session of its own, so that Ctrl-C reaches the program alone."""
+    return [sys.executable, "-P", __file__, str(os.getpid()), *command]
+
+
+if __name__ == "__main__":
+    sys.exit(main(int(sys.argv[1]), sys.argv[2:]))

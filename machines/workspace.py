@@ -1,0 +1,86 @@
+"""The folder of one running system. If its program is killed, the next one to start clears it away."""
+
+import os
+import secrets
+import shutil
+from contextlib import suppress
+from pathlib import Path
+
+import filelock
+import psutil
+
+from boxwood.actors.errors import StartFailed
+from boxwood.machines import home
+
+# The cache's layout. A new layout takes a new folder, so that two releases can share one home.
+_LAYOUT = "v1"
+
+
+class Workspace:
+    """The cache is private to its user, but inside it `base` is open to all.
+
+    So a process that has been put inside `base` can use it after dropping root, and no other can.
+    """
+
+    def __init__(self) -> None:
+        cache = home.cache_dir()
+        self.id = secrets.token_hex(6)
+        self.base = cache / _LAYOUT
+        self.path = self.base / "run" / self.id
+        try:
+            cache.mkdir(parents=True, exist_ok=True)
+            cache.chmod(0o700)
+            runs = make_open_dir(make_open_dir(self.base) / "run")
+            with filelock.FileLock(self.base / "run.lock"):
+                for other in runs.iterdir():
+                    _remove_if_abandoned(other)
+                make_open_dir(self.path)
+                self._lock = filelock.FileLock(self.path / "lock", thread_local=False)
+                self._lock.acquire()
+            self._fd = os.open(self.base, os.O_RDONLY | os.O_DIRECTORY)
+        except OSError as error:
+            raise StartFailed(f"cannot use {cache} as the cache: {error}. Set BOXWOOD_HOME to another folder") from None
+
+    def new_folder(self, prefix: str) -> Path:
+        return make_open_dir(self.path / f"{prefix}-{secrets.token_hex(4)}")
+
+    def new_outside_folder(self, prefix: str) -> Path:
+        """A private folder whose real path is short and can be reached by any account it is given to."""
+        parent = "/run" if os.geteuid() == 0 and os.access("/run", os.W_OK) else "/tmp"
+        name = f"{prefix}-{secrets.token_hex(4)}"
+        folder = Path(parent, f"boxwood-{self.id}-{name}")
+        (self.path / name).symlink_to(folder)  # First, so that it is found if the program is killed.
+        folder.mkdir(mode=0o700)
+        return folder
+
+    def relative(self, path: Path) -> str:
+        return str(path.relative_to(self.base))
+
+    def short(self, path: Path) -> str:
+        """A name for `path` that fits the 107 bytes of a unix socket's address, wherever the cache is."""
+        return f"/proc/{os.getpid()}/fd/{self._fd}/{self.relative(path)}"
+
+    def close(self) -> None:
+        with suppress(OSError), filelock.FileLock(self.base / "run.lock"):
+            self._lock.release()
+            _remove_if_abandoned(self.path)
+        os.close(self._fd)
+
+
+def make_open_dir(path: Path) -> Path:
+    path.mkdir(exist_ok=True)
+    path.chmod(0o755)
+    return path
+
+
+def _remove_if_abandoned(folder: Path) -> None:
+    with suppress(filelock.Timeout, NotADirectoryError), filelock.FileLock(folder / "lock", timeout=0):
+        # A QEMU is left only if its keeper and the keeper's tether were killed along with the program.
+        for pid_file in folder.glob("libvirt-*/run/qemu/boxwood-*.pid"):
+            with suppress(OSError, ValueError, psutil.Error):
+                process = psutil.Process(int(pid_file.read_text()))
+                if any(word.startswith(f"guest=boxwood-{folder.name}-") for word in process.cmdline()):
+                    process.kill()
+        for link in filter(Path.is_symlink, folder.iterdir()):
+            shutil.rmtree(link.readlink(), ignore_errors=True)
+        shutil.rmtree(folder, ignore_errors=True)
