@@ -1,0 +1,36 @@
+"""`boxwood doctor`."""
+
+import time
+
+from rich.console import Console
+from rich.text import Text
+
+from boxwood.actors.actor import Box
+from boxwood.machines import home, hypervisor, requirements
+from boxwood.supervisors.declarations import Child, Supervisor
+from boxwood.supervisors.system import start
+
+
+def examine(*, boot: bool) -> bool:
+    """Print a line for each requirement. True if VMs can run."""
+    console = Console(highlight=False, soft_wrap=True)
+
+    def report(mark: str, style: str, text: str) -> None:
+        console.print(Text.assemble((f"{mark:8}", style), text))
+
+    needs = requirements.to_run() + requirements.to_build()
+    for need in needs:
+        report(*(("ok", "green") if need.met else ("missing", "red")), need.what)
+    if reason := hypervisor.why_not_kvm():
+        report("note", "yellow", f"{hypervisor.TCG_NOTICE} ({reason})")
+    else:
+        report("ok", "green", "KVM")
+    report("note", "dim", f"the cache is {home.cache_dir()}")
+    if commands := requirements.remedies(needs):
+        console.print(Text("\n    ".join(["\nTo mend that:", *commands])))
+        return False
+    if boot:
+        began = time.monotonic()
+        with start(Supervisor("doctor", [Child("box", Box)])):
+            report("ok", "green", f"a box started in {time.monotonic() - began:.1f} s")
+    return True

@@ -1,0 +1,1 @@
+"""Supervision trees: how they are declared, and how they run."""

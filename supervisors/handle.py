@@ -1,0 +1,72 @@
+"""A running supervisor, as a program manages it."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from concurrent.futures import Future
+from typing import TypeVar
+
+from boxwood.actors import checks
+from boxwood.actors.errors import NoSuchActor
+from boxwood.actors.host.mailbox import Letter
+from boxwood.actors.ref import Ref
+from boxwood.supervisors.declarations import Declaration
+from boxwood.supervisors.runtime import Runtime
+from boxwood.supervisors.status import Status
+from boxwood.supervisors.supervisor_cell import SupervisorCell
+from boxwood.supervisors.top_cell import TOP
+
+T = TypeVar("T")
+
+
+class SupervisorHandle:
+    """Good across the supervisor's restarts. Each method returns when its work is done."""
+
+    def __init__(self, runtime: Runtime, name: str) -> None:
+        kind = runtime.office.find(checks.name("a supervisor's name", name)).kind
+        if kind != "supervisor" or name == TOP:
+            raise NoSuchActor(f"{name} is not a supervisor in this tree")
+        self._runtime = runtime
+        self.name = name
+
+    def __repr__(self) -> str:
+        return f"<supervisor {self.name}>"
+
+    def start_child(self, child: Declaration, exist_ok: bool = False) -> Ref:
+        """Add a child, last in the order, and start it.
+
+        With `exist_ok`, a child that already has the name is kept, and started if it was stopped.
+        """
+        if not isinstance(child, Declaration):
+            raise TypeError(f"child must be a Child, a Pool or a Supervisor, not {child!r}")
+        self._runtime.nursery.prepare(child)
+        self._command(lambda cell: cell.start_child(child, exist_ok))
+        return Ref(self._runtime.session, child.name)
+
+    def stop_child(self, name: str) -> None:
+        """Stop a child in order and keep it down. It stays listed, unless it is temporary."""
+        checks.name("name", name)
+        self._command(lambda cell: cell.stop_child(name))
+
+    def restart_child(self, name: str) -> None:
+        """Start a stopped child again, in its old place."""
+        checks.name("name", name)
+        self._command(lambda cell: cell.restart_child(name))
+
+    def delete_child(self, name: str) -> None:
+        """Remove a stopped child, and its checkpoint."""
+        checks.name("name", name)
+        self._command(lambda cell: cell.delete_child(name))
+
+    def children(self) -> list[Status]:
+        """In starting order, stopped ones included."""
+        return self._command(SupervisorCell.children)
+
+    def _command(self, command: Callable[[SupervisorCell], Future[T]]) -> T:
+        office, answer = self._runtime.office, Future[T]()
+        self._runtime.session.check_alive()
+        address = office.find(self.name)
+        if address.kind != "supervisor":
+            raise NoSuchActor(f"{self.name} is no longer a supervisor")
+        office.send(address, Letter(command, answer=answer))
+        return answer.result()

@@ -1,0 +1,36 @@
+"""The cell of a pool."""
+
+from collections.abc import Iterable
+
+from boxwood.actors.host.address import Address
+from boxwood.actors.host.cell import Cell
+from boxwood.supervisors import policy
+from boxwood.supervisors.declarations import Pool
+from boxwood.supervisors.nursery import Nursery
+from boxwood.supervisors.parent_cell import ParentCell, Slot
+
+# For crashes with no message to blame. All members may die at once, and then this many more.
+_SPARE_RESTARTS = 3
+_WINDOW_SECONDS = 5
+
+
+class PoolCell(ParentCell):
+    def __init__(self, nursery: Nursery, pool: Pool, address: Address) -> None:
+        slots = [Slot(pool, member) for member in address.members]
+        budget = policy.Budget(pool.size + _SPARE_RESTARTS, _WINDOW_SECONDS)
+        super().__init__(nursery, address, slots, pool.restart, budget)
+        self._pool = pool
+
+    def make_cell(self, slot: Slot) -> Cell:
+        return self.nursery.worker(self._pool, slot.address)
+
+    def start_groups(self) -> Iterable[list[Slot]]:
+        return [list(self.slots.values())]
+
+    stop_groups = start_groups
+
+    def restart_is_free(self, cell: Cell) -> bool:
+        return cell.had_message or cell.retired or cell.stopped_by_message
+
+    def ends_with(self, slot: Slot) -> bool:
+        return not self.address.workers

@@ -1,0 +1,90 @@
+"""The life of one system, from its first machine to its last."""
+
+from __future__ import annotations
+
+import atexit
+import os
+from concurrent.futures import Future
+from contextlib import ExitStack
+from pathlib import Path
+from typing import Literal
+
+from boxwood.actors import futures
+from boxwood.actors.errors import GaveUp, StartFailed
+from boxwood.actors.host import thread_cell
+from boxwood.actors.host.checkpoints import Checkpoints
+from boxwood.actors.host.office import Office
+from boxwood.actors.host.session import Session
+from boxwood.machines import home
+from boxwood.supervisors.declarations import Supervisor
+from boxwood.supervisors.nursery import Nursery, subtree
+from boxwood.supervisors.top_cell import TopCell
+from boxwood.transport.exit import Exit
+
+
+class Runtime:
+    def __init__(
+        self, tree: Supervisor, isolation: Literal["vm", "process"], state_dir: Path | None, system: object
+    ) -> None:
+        self.office = Office(Checkpoints(state_dir or home.state_dir(), tree.name))
+        self.nursery = Nursery(self.office, isolation, system)
+        #: Resolves when the tree has ended and nothing of it is left.
+        self.finished: Future[Exit | GaveUp | StartFailed] = Future()
+        self._tree = tree
+        self._outside = Session(self.office)
+        self._top = TopCell(self.nursery, tree)
+        self._top.exited.add_done_callback(lambda _: self._clean_up())
+        self._pid = os.getpid()
+        atexit.register(self._at_exit)
+
+    @property
+    def session(self) -> Session:
+        """An actor that goes through `self.system` is still that actor."""
+        own = thread_cell.current.session
+        return own if own and own.office is self.office else self._outside
+
+    @property
+    def called_from_inside(self) -> bool:
+        return self.session is not self._outside
+
+    def start(self) -> None:
+        """Returns when every child has started. If it raises, nothing is left running."""
+        try:
+            self.nursery.prepare(self._tree)
+            self.nursery.reserve(self._tree)
+            self._top.launch()
+            if self._top.ready.result() is None:
+                return
+        except BaseException:
+            self.stop()
+            raise
+        outcome = self.finished.result()
+        # A tree may do its work and end, or give up, before its last child is reported ready.
+        if isinstance(outcome, StartFailed):
+            raise outcome
+
+    def stop(self) -> None:
+        if self._top.address.cell is None:
+            self._top.end(Exit("shutdown"))
+        self._top.stop_tree()
+        if self.called_from_inside:
+            return  # The tree cannot stop until the calling hook returns.
+        try:
+            self.finished.result()
+        except BaseException:  # A second Ctrl-C: the user will not wait for an orderly stop.
+            self._top.kill(Exit("killed", 1))
+            self.finished.result()
+            raise
+
+    def _clean_up(self) -> None:
+        atexit.unregister(self._at_exit)
+        with ExitStack() as last_first:
+            last_first.callback(futures.resolve, self.finished, self._top.outcome or self._top.exited.result())
+            last_first.callback(self.office.shut)
+            last_first.callback(self.nursery.close)
+            for address in subtree(self._top.address):
+                self.office.close(address)
+
+    def _at_exit(self) -> None:
+        if os.getpid() == self._pid:
+            self.stop()

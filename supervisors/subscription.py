@@ -1,0 +1,104 @@
+"""Events for a program outside the tree."""
+
+from __future__ import annotations
+
+import asyncio
+import time
+from concurrent.futures import Future
+from dataclasses import dataclass
+from typing import Any, Self
+
+from boxwood.actors import futures
+from boxwood.actors.errors import BadMessage, NoSuchActor
+from boxwood.actors.host.address import Address
+from boxwood.actors.host.office import Office
+from boxwood.actors.message import decode, decoder_for
+from boxwood.transport.frames import Published
+
+MAX_UNREAD_EVENTS = 10_000
+
+
+@dataclass(frozen=True)
+class Event:
+    topic: str
+    data: Any
+    sender: str | None
+
+
+class Subscription:
+    """Gives events by `get`, `for` or `async for`. Iteration ends when it is closed or the system stops."""
+
+    def __init__(self, office: Office, pattern: str) -> None:
+        self._office = office
+        self._address = Address(f"system.subscription({pattern})", "subscription", MAX_UNREAD_EVENTS)
+        office.add_listener(self._address, pattern)
+
+    def get(self, timeout: float | None = None) -> Event:
+        """The next event. Raises `TimeoutError`, or `NoSuchActor` if no more can come."""
+        began = time.monotonic()
+        while isinstance(found := self._look(), Future):
+            try:
+                found.result(None if timeout is None else began + timeout - time.monotonic())
+            except TimeoutError:
+                raise TimeoutError(f"no event came within {timeout:g} s") from None
+            finally:
+                found.cancel()
+        if found is None:
+            raise NoSuchActor("the subscription has ended")
+        return found
+
+    def close(self) -> None:
+        """Take no more events. Those that have already come can still be read."""
+        self._office.remove_listener(self._address)
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    async def __aenter__(self) -> Self:
+        return self
+
+    async def __aexit__(self, *_: object) -> None:
+        self.close()
+
+    def __iter__(self) -> Self:
+        return self
+
+    def __next__(self) -> Event:
+        try:
+            return self.get()
+        except NoSuchActor:
+            raise StopIteration from None
+
+    def __aiter__(self) -> Self:
+        return self
+
+    async def __anext__(self) -> Event:
+        while isinstance(found := self._look(), Future):
+            await asyncio.wrap_future(found)
+        if found is None:
+            raise StopAsyncIteration
+        return found
+
+    def _look(self) -> Event | Future[None] | None:
+        """An event, or a future that says when to look again, or None at the end."""
+        mailbox, changed = self._address.mailbox, Future[None]()
+
+        def wake() -> None:
+            futures.resolve(changed, None)
+
+        while letter := mailbox.take(wake):
+            mailbox.settle(letter)
+            event = letter.delivery
+            assert isinstance(event, Published)
+            try:
+                return Event(event.topic, decode(decoder_for(Any), event.payload, "the event"), event.sender)
+            except BadMessage as error:
+                self._office.refuse(self._address, letter, error)
+        changed.add_done_callback(lambda _: mailbox.leave(wake) if changed.cancelled() else None)
+        if mailbox.closed and not len(mailbox):
+            changed.cancel()
+            return None
+        return changed

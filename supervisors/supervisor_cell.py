@@ -1,0 +1,147 @@
+"""The cell of a supervisor, and the commands that manage its children at run time."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+from concurrent.futures import Future
+
+from boxwood.actors import futures
+from boxwood.actors.errors import AlreadyStarted, NoSuchActor
+from boxwood.actors.host.address import Address
+from boxwood.actors.host.cell import Cell
+from boxwood.supervisors import policy
+from boxwood.supervisors.declarations import Child, Declaration, Pool, Supervisor, check_fits, is_significant
+from boxwood.supervisors.jobs import Procedure
+from boxwood.supervisors.nursery import Nursery, address_for, subtree
+from boxwood.supervisors.parent_cell import ParentCell, Slot
+from boxwood.supervisors.pool_cell import PoolCell
+from boxwood.supervisors.status import Status, status_of
+from boxwood.transport.exit import Exit
+
+
+class SupervisorCell(ParentCell):
+    """Commands come through its mailbox, so that one given during its restart waits for it."""
+
+    def __init__(self, nursery: Nursery, declaration: Supervisor, address: Address) -> None:
+        super().__init__(
+            nursery,
+            address,
+            map(Slot, declaration.children, address.members),
+            declaration.restart,
+            policy.Budget(declaration.max_restarts, declaration.restart_window),
+            declaration.strategy,
+            declaration.backoff,
+        )
+        self._declaration = declaration
+
+    def make_cell(self, slot: Slot) -> Cell:
+        match slot.declaration:
+            case Supervisor():
+                return SupervisorCell(self.nursery, slot.declaration, slot.address)
+            case Pool():
+                return PoolCell(self.nursery, slot.declaration, slot.address)
+            case Child():
+                return self.nursery.worker(slot.declaration, slot.address)
+
+    def start_groups(self) -> Iterable[list[Slot]]:
+        return [[slot] for slot in self.slots.values()]
+
+    def stop_groups(self) -> Iterable[list[Slot]]:
+        together = {slot for slot in self.slots.values() if slot.added_later and self.strategy == "one_for_one"}
+        return [list(together), *([slot] for slot in reversed(self.slots.values()) if slot not in together)]
+
+    def ends_with(self, slot: Slot) -> bool:
+        if not is_significant(slot.declaration):
+            return False
+        others = (each for each in self.slots.values() if is_significant(each.declaration))
+        others_remain = any(not each.address.mailbox.closed for each in others)
+        return policy.shuts_down(self._declaration.auto_shutdown, others_remain=others_remain)
+
+    def on_start(self) -> None:
+        super().on_start()
+        self._obey()
+
+    def release(self, exit: Exit) -> None:
+        self.address.mailbox.leave(self._wake)
+        super().release(exit)
+
+    def children(self) -> Future[list[Status]]:
+        return futures.resolved([status_of(slot.address) for slot in self.slots.values()])
+
+    def start_child(self, child: Declaration, exist_ok: bool) -> Future[None]:
+        check_fits(child, self._declaration)
+        return self.jobs.run(self.lane(child.name), self._start_child(child, exist_ok))
+
+    def stop_child(self, name: str) -> Future[None]:
+        slot = self.slots.get(name)
+        if slot and slot.restarting and slot.cell and not slot.cell.ready.done():
+            slot.cell.shut_down(drain=False)  # Or this command would wait for a start that may hang.
+        return self.jobs.run(self.lane(name), self._stop_child(name))
+
+    def restart_child(self, name: str) -> Future[None]:
+        return self.jobs.run(self.lane(name), self._restart_child(name))
+
+    def delete_child(self, name: str) -> Future[None]:
+        return self.jobs.run(self.lane(name), self._delete_child(name))
+
+    def _wake(self) -> None:
+        self.post(self._obey)
+
+    def _obey(self) -> None:
+        while self.outcome is None and (letter := self.address.mailbox.take(self._wake)):
+            self.address.mailbox.settle(letter)
+            assert callable(letter.delivery)
+            assert letter.answer is not None
+            try:
+                futures.forward(letter.delivery(self), letter.answer, lambda value: value)
+            except (TypeError, ValueError) as error:
+                futures.fail(letter.answer, error)
+
+    def _start_child(self, child: Declaration, exist_ok: bool) -> Procedure[None]:
+        if existing := self.slots.get(child.name):
+            stopped = existing.address.mailbox.closed
+            if not exist_ok:
+                state = "is stopped: restart or delete it" if stopped else "is running"
+                raise AlreadyStarted(f"{self.address.name} already has a child {child.name!r}, which {state}")
+            if stopped:
+                yield from self._restart_child(child.name)
+            return
+        slot = Slot(child, address_for(child, self.address), added_later=True)
+        self.office.register(subtree(slot.address))
+        self.slots[child.name] = slot
+        if failure := (yield from self.start_slot(slot)):
+            self.retire(slot, forget=True)
+            raise failure
+
+    def _stop_child(self, name: str) -> Procedure[None]:
+        slot = self._slot(name)
+        waiting = slot.restarting or []
+        yield from self.stop_slot(slot, drain=not waiting, final=True)
+        for each in [slot, *waiting]:
+            if each.cell is None:
+                self.retire(each)
+
+    def _restart_child(self, name: str) -> Procedure[None]:
+        slot = self._stopped_slot(name)
+        if failure := (yield from self.start_slot(slot)):
+            self.retire(slot)
+            raise failure
+
+    def _delete_child(self, name: str) -> Procedure[None]:
+        slot = self._stopped_slot(name)
+        deleted = [self.office.checkpoints.delete(address.name) for address in subtree(slot.address)]
+        yield futures.all_of(deleted)
+        for each in deleted:
+            each.result()
+        self.retire(slot, forget=True)
+
+    def _slot(self, name: str) -> Slot:
+        if name not in self.slots:
+            raise NoSuchActor(f"{self.address.name} has no child named {name!r}")
+        return self.slots[name]
+
+    def _stopped_slot(self, name: str) -> Slot:
+        slot = self._slot(name)
+        if not slot.address.mailbox.closed:
+            raise AlreadyStarted(f"{name} is {status_of(slot.address).state}: call stop_child first")
+        return slot

@@ -1,0 +1,131 @@
+"""A running tree.
+
+A guest imports this module too, so all that needs the host's packages is imported late.
+"""
+
+from __future__ import annotations
+
+import asyncio
+import os
+from pathlib import Path
+from typing import TYPE_CHECKING, Literal, Self
+
+from boxwood.actors import checks, futures, location
+from boxwood.actors.errors import BoxwoodError
+from boxwood.actors.message import encode
+from boxwood.actors.ref import Ref
+from boxwood.supervisors.declarations import Supervisor
+from boxwood.supervisors.status import Status, status_of
+from boxwood.transport.exit import Exit
+from boxwood.transport.requests import Publish
+
+if TYPE_CHECKING:
+    from boxwood.supervisors.handle import SupervisorHandle
+    from boxwood.supervisors.subscription import Subscription
+
+Isolation = Literal["vm", "process"]
+
+
+def start(tree: Supervisor, *, isolation: Isolation = "vm", state_dir: str | os.PathLike[str] | None = None) -> System:
+    """Run a tree. Raises `StartFailed`, with nothing left running, if any child does not start.
+
+    `isolation="process"` runs boxes as plain child processes, which is no sandbox. Checkpoints are
+    kept in `state_dir`. Inside a running event loop the start goes on in the background, and
+    `async with` waits for it; so does the first use of the system.
+    """
+    system = System(tree, isolation, state_dir)
+    try:
+        asyncio.get_running_loop()
+    except RuntimeError:
+        pass
+    else:
+        system._started = futures.in_background(system._runtime.start)
+        return system
+    system._runtime.start()
+    return system
+
+
+class System:
+    """Made by `boxwood.start`. Leaving its `with` block stops it. Any thread may use it."""
+
+    def __init__(self, tree: Supervisor, isolation: Isolation, state_dir: str | os.PathLike[str] | None) -> None:
+        if location.in_box:
+            raise BoxwoodError(
+                "boxwood.start() was called inside a box, which imports its class's module again. "
+                "Put the call under `if __name__ == '__main__':`"
+            )
+        checks.instance("tree", tree, Supervisor)
+        checks.choice("isolation", isolation, Isolation)
+        from boxwood.supervisors.runtime import Runtime
+
+        self._runtime = Runtime(tree, isolation, None if state_dir is None else Path(state_dir).expanduser(), self)
+        self._started = futures.resolved(None)
+
+    def ref(self, name: str) -> Ref:
+        """An address. Whether anyone has the name shows when it is used."""
+        self._await_start()
+        return Ref(self._runtime.session, name)
+
+    def publish(self, topic: str, data: object = None) -> None:
+        self._await_start()
+        self._runtime.session.call(Publish(checks.name("topic", topic), encode(data, "the event"))).result()
+
+    def subscribe(self, pattern: str) -> Subscription:
+        """The events from now on whose topic matches a shell-style pattern. Use it in a `with` block."""
+        from boxwood.supervisors.subscription import Subscription
+
+        return Subscription(self._runtime.office, checks.name("pattern", pattern))
+
+    def supervisor(self, name: str) -> SupervisorHandle:
+        from boxwood.supervisors.handle import SupervisorHandle
+
+        self._await_start()
+        return SupervisorHandle(self._runtime, name)
+
+    def status(self) -> dict[str, Status]:
+        """Every name in the tree, and the broker's."""
+        self._await_start()
+        addresses = list(self._runtime.office.addresses.values())
+        return {address.name: status_of(address) for address in addresses if address.parent}
+
+    def wait(self, timeout: float | None = None) -> Exit:
+        """Wait for the tree to end, and give the `Exit` of the significant child that ended it.
+
+        After `stop()` the cause is `shutdown`. Raises `GaveUp` or `TimeoutError`.
+        """
+        try:
+            outcome = self._runtime.finished.result(timeout)
+        except TimeoutError:
+            raise TimeoutError(f"the tree is still running after {timeout:g} s") from None
+        self._await_start()
+        if isinstance(outcome, Exit):
+            return outcome
+        raise outcome
+
+    def stop(self) -> None:
+        """Stop every child in order, and return when nothing is left. Calling it again does no harm."""
+        if not self._runtime.called_from_inside:
+            self._started.exception()
+        self._runtime.stop()
+
+    def __enter__(self) -> Self:
+        self._await_start()
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.stop()
+
+    async def __aenter__(self) -> Self:
+        try:
+            await asyncio.wrap_future(self._started)
+        except asyncio.CancelledError:
+            self._started.add_done_callback(lambda _: futures.in_background(self.stop))
+            raise
+        return self
+
+    async def __aexit__(self, *_: object) -> None:
+        await asyncio.wrap_future(futures.in_background(self.stop))
+
+    def _await_start(self) -> None:
+        if not self._runtime.called_from_inside:
+            self._started.result()

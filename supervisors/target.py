@@ -1,0 +1,52 @@
+"""Finds the tree that a command line names: `app.py`, `app.py:tree` or `package.module:tree`."""
+
+import importlib
+import os
+import re
+import sys
+from pathlib import Path
+from types import ModuleType
+
+from boxwood.actors import crash
+from boxwood.actors.errors import BoxwoodError
+from boxwood.actors.host.journal import with_details
+from boxwood.actors.scripts import import_script, module_name
+from boxwood.supervisors.declarations import Supervisor, walk
+
+
+def load_tree(target: str) -> Supervisor:
+    """Raises `BoxwoodError`, with a message for the user."""
+    place, _, attribute = target.rpartition(":")
+    if not (place and attribute.isidentifier()) or os.path.isfile(target):
+        place, attribute = target, ""
+    module = _import(place)
+    trees = {name: value for name, value in vars(module).items() if isinstance(value, Supervisor)}
+    if attribute or "tree" in trees:
+        name = attribute or "tree"
+        if name in trees:
+            return trees[name]
+        if hasattr(module, name):
+            raise BoxwoodError(f"{target} is a {type(getattr(module, name)).__name__}, not a Supervisor")
+        raise BoxwoodError(f"{place} has nothing named {name!r}; its trees are: {', '.join(trees) or 'none'}")
+    nested = {child for tree in trees.values() for child in walk(tree) if child is not tree}
+    roots = {tree: name for name, tree in trees.items() if tree not in nested}
+    if len(roots) == 1:
+        return next(iter(roots))
+    if roots:
+        raise BoxwoodError(f"{place} has several trees: {', '.join(roots.values())}. Choose one with {place}:NAME")
+    raise BoxwoodError(f"{place} has no tree. Declare one at its top level: tree = Supervisor(name, [children])")
+
+
+def _import(place: str) -> ModuleType:
+    path = Path(place).absolute()
+    is_file = path.is_file() or place.endswith(".py") or not re.fullmatch(r"\w+(\.\w+)*", place)
+    if is_file and not path.is_file():
+        raise BoxwoodError(f"{place} is a folder, not a file" if path.is_dir() else f"there is no file {place}")
+    sys.path.insert(0, str(path.parent if is_file else Path.cwd()))
+    try:
+        return import_script(module_name(path), str(path)) if is_file else importlib.import_module(place)
+    except Exception as error:
+        if not is_file and isinstance(error, ModuleNotFoundError) and f"{place}.".startswith(f"{error.name}."):
+            raise BoxwoodError(f"there is no file or module named {place}") from None
+        failure = crash.describe(error).as_exit()
+        raise BoxwoodError(with_details(f"cannot load {place}: {failure.error}", failure)) from None
