@@ -30,8 +30,13 @@ def _traceback(error: BaseException) -> str | None:
         untrimmed = [whole]
         while untrimmed:
             part = untrimmed.pop()
-            part.stack[:] = [frame for frame in part.stack if not frame.filename.startswith(_NOT_THE_USERS)]
+            part.stack[:] = [frame for frame in part.stack if _is_the_users(frame)]
             untrimmed += filter(None, [part.__cause__, part.__context__, *(part.exceptions or ())])
         return clip("".join(whole.format())) if whole.stack or isinstance(error, SyntaxError) else None
     except Exception:  # The box may have run out of memory, or deleted the modules that this needs.
         return None
+
+
+def _is_the_users(frame: traceback.FrameSummary) -> bool:
+    made_by_dataclass = (frame.filename, frame.name) == ("<string>", "__init__")
+    return not (made_by_dataclass or frame.filename.startswith(_NOT_THE_USERS))

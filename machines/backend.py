@@ -64,9 +64,12 @@ class LocalBackend:
         except OSError as error:
             raise StartFailed(f"cannot prepare a machine: {error}") from None
 
-    def reserve(self, spec: Spec) -> None:
+    def reserve(self, specs: list[Spec]) -> None:
         with self._lock:
-            self._reserved.setdefault(spec.id, deque()).append(self._order(spec))
+            for spec in specs:
+                self._reserved.setdefault(spec.id, deque()).append(self._order(spec))
+            for spec in list({spec.id: spec for spec in specs}.values())[:MAX_SPARES]:
+                self._spares[spec.id] = self._order(spec)
 
     def launch(self, spec: Spec) -> Future[Any]:
         with self._lock:
@@ -78,7 +81,7 @@ class LocalBackend:
             machine = machine or self._order(spec)
             if not reserved:
                 self._reserved.pop(spec.id, None)
-                if spec.id not in self._spares:
+                if spec.id not in self._spares and MAX_SPARES:
                     self._spares[spec.id] = self._order(spec)
             while len(self._spares) > MAX_SPARES:
                 unwanted.append(self._spares.popitem(last=False)[1])

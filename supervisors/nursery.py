@@ -73,9 +73,9 @@ class Nursery:
 
     def reserve(self, declaration: Declaration) -> None:
         """Begin all of its machines side by side. Their hooks still run in order."""
-        for each in _boxes(declaration):
-            for _ in range(each.size if isinstance(each, Pool) else 1):
-                self._open_backend().reserve(self._specs[each])
+        counts = [(each, each.size if isinstance(each, Pool) else 1) for each in _boxes(declaration)]
+        if counts:
+            self._open_backend().reserve([self._specs[each] for each, count in counts for _ in range(count)])
 
     def worker(self, declaration: Child | Pool, address: Address) -> Worker:
         cls, office = declaration.cls, self.office

@@ -154,7 +154,7 @@ class ParentCell(Cell):
     def wind_down(self, outcome: Exit | GaveUp | StartFailed, *, drain: bool, final: bool) -> None:
         """Abandon all other work, stop the children, and end."""
         if self.outcome is None:
-            self.outcome = outcome
+            self.outcome, self.stopping = outcome, True
             self.jobs.abandon(NoSuchActor(f"{self.address.name} is stopping"))
             self.jobs.run(None, self._stop_all(drain, final))
 
@@ -183,13 +183,14 @@ class ParentCell(Cell):
         self.retire(slot)
         if self.ends_with(slot):
             outcome = cell.outcome if isinstance(cell, ParentCell) and cell.outcome else exit
+            yield self.ready  # As in OTP, a first start is finished before any exit ends the supervisor.
             self.wind_down(outcome, drain=True, final=not self._returns)
 
     def _restart(self, slot: Slot, exit: Exit, failed_starts: int, *, free: bool = False) -> Procedure[None]:
         if not free:
             budget = self._budget.spend(time.monotonic(), failed_starts)
             if budget is None:
-                self._give_up(slot, exit, failed_starts)
+                yield from self._give_up(slot, exit, failed_starts)
                 return
             self._budget = budget
         siblings = [] if self.strategy == "one_for_one" else list(self.slots.values())
@@ -228,16 +229,17 @@ class ParentCell(Cell):
             slot.streak += 1
             yield from self._restart(slot, failure.exit or Exit("shutdown", 1, str(failure)), failed_starts)
 
-    def _give_up(self, slot: Slot, exit: Exit, failed_starts: int) -> None:
+    def _give_up(self, slot: Slot, exit: Exit, failed_starts: int) -> Procedure[None]:
         name, budget = self.address.name, self._budget
         why = f"it allows {budget.max_restarts} restarts in {budget.window:g} s"
         if failed_starts >= max(1, budget.max_restarts):
             why = f"{failed_starts} starts in a row failed"
         error = GaveUp(f"{name} gave up ({why}) when {slot.address.name} ended: {exit}", exit)
-        log.error("%s", error, extra={"actor": name})
         final = not self._returns
         if final:
             self.retire(slot)
+        yield self.ready
+        log.error("%s", error, extra={"actor": name})
         self.wind_down(error, drain=final, final=final)
 
     def _drain(self, slot: Slot) -> Procedure[None]:

@@ -59,7 +59,6 @@ class Runtime:
             self.stop()
             raise
         outcome = self.finished.result()
-        # A tree may do its work and end, or give up, before its last child is reported ready.
         if isinstance(outcome, StartFailed):
             raise outcome
 

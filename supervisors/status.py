@@ -10,7 +10,7 @@ from boxwood.transport.exit import Exit
 if TYPE_CHECKING:
     from boxwood.actors.host.address import Address
 
-State = Literal["starting", "running", "restarting", "stopped"]
+State = Literal["starting", "running", "restarting", "stopping", "stopped"]
 
 
 @dataclass(frozen=True)
@@ -37,7 +37,7 @@ def status_of(address: Address) -> Status:
     if address.mailbox.closed:
         state = "stopped"
     elif cell and cell.started_at:
-        state = "running"
+        state = "stopping" if cell.stopping else "running"
     else:
         state = "restarting" if address.last_exit or (address.cell and not cell) else "starting"
     return Status(

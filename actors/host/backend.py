@@ -51,8 +51,8 @@ class Backend(Protocol):
     def prepare(self, spec: Spec) -> None:
         """Do the slow work that is cached, such as building the image. Raises `StartFailed`."""
 
-    def reserve(self, spec: Spec) -> None:
-        """Begin a machine that is about to be asked for."""
+    def reserve(self, specs: list[Spec]) -> None:
+        """Begin the machines that are about to be asked for."""
 
     def launch(self, spec: Spec) -> Future[Incarnation]:
         """The caller passes the future to `discard` in the end."""

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import re
 import signal
 import time
 from collections.abc import Callable
@@ -16,6 +15,7 @@ import zmq
 from boxwood.actors.errors import ActorCrashed, BoxwoodError
 from boxwood.actors.host.address import Address
 from boxwood.actors.host.backend import Incarnation, discard
+from boxwood.actors.host.console import Console
 from boxwood.actors.host.journal import Lines, log_output
 from boxwood.actors.host.office import Office
 from boxwood.actors.host.polling_inbox import PollingInbox
@@ -33,8 +33,6 @@ HEARTBEAT_SECONDS = 1.0
 MISSED_BEATS = 5
 
 _RETRY_SEND_SECONDS = 0.005
-_CONSOLE_BYTES = 256 * 1024
-_PANIC = re.compile(r"Kernel panic - not syncing: (.*)")
 
 
 class BoxCell(Worker):
@@ -61,7 +59,7 @@ class BoxCell(Worker):
         self._next_beat: Timer | None = None
         self._retrying = False
         self._output = Lines()
-        self._console = Lines()
+        self._console = Console()
         # An orderly end is told on both links, in no set order: `Finished` says how, and `Exited`
         # comes after the last of the output.
         self._finished: Exit | None = None
@@ -231,18 +229,13 @@ class BoxCell(Worker):
         self.office.timers.after(wait, lambda: self.kill(self._finished or otherwise))
 
     def _read_console(self) -> None:
-        with suppress(OSError):
-            if data := self._machine.console.recv(_CONSOLE_BYTES):
-                self._console.feed(data)
-            else:
-                self._inbox.unwatch(self._machine.console.fileno())
+        if not self._console.read(self._machine.console):
+            self._inbox.unwatch(self._machine.console.fileno())
 
     def _machine_failure(self) -> Exit:
-        with suppress(OSError):
-            self._console.feed(self._machine.console.recv(_CONSOLE_BYTES))
-        if panic := _PANIC.search(self._console.tail):
-            return Exit("machine_failed", 1, f"its kernel panicked: {panic[1]}")
-        return Exit("machine_failed", 1, "its machine vanished")
+        self._console.read(self._machine.console)
+        panic = self._console.panic
+        return Exit("machine_failed", 1, f"its kernel panicked: {panic}" if panic else "its machine vanished")
 
     def _conclude(self, exit: Exit) -> None:
         if self.exit:

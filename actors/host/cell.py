@@ -29,6 +29,7 @@ class Cell(ActionActor):
         self.exited: Future[Exit] = Future()
         self.exit: Exit | None = None
         self.started_at: float | None = None
+        self.stopping = False
         #: It ended with a message in hand.
         self.had_message = False
         #: It was replaced on schedule, after `max_messages`.

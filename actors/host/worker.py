@@ -32,7 +32,6 @@ class Worker(Cell):
         super().__init__(office, address)
         self.terms = terms
         self.session = Session(office, self)
-        self.stopping = False
         self.handled = 0
         # A pool's member has its own mailbox, for events and timers, ahead of the pool's.
         self._sources = [address, address.pool] if address.pool else [address]

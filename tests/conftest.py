@@ -1,0 +1,92 @@
+import logging
+import threading
+from types import SimpleNamespace
+
+import pytest
+from hypothesis import HealthCheck, settings
+
+import boxwood
+from boxwood import Box, Child, Pool, Supervisor
+
+from support import puppets
+from support.trace import Trace
+
+settings.register_profile(
+    "seeded", derandomize=True, deadline=None, database=None, suppress_health_check=list(HealthCheck)
+)
+settings.load_profile("seeded")
+
+pytest_plugins = ["pytester"]
+
+
+def pytest_collection_finish(session):
+    """Build the default image before any test's timeout starts to run."""
+    if not session.config.option.collectonly and any(item.get_closest_marker("vm") for item in session.items):
+        boxwood.start(Supervisor("warm-up", [Child("box", Box)])).stop()
+
+
+class Stage:
+    """Declares and starts trees for one runtime. Each has a `probe`, and a `gate` that holds until opened."""
+
+    def __init__(self, runtime, start_tree, probe):
+        self.runtime = runtime
+        self.probe = probe
+        self.gate = threading.Event()
+        self._start_tree = start_tree
+        prefix = "Host" if runtime == "host" else "Box"
+        self.classes = SimpleNamespace(
+            **{name: getattr(puppets, prefix + name) for name in ("Puppet", "Typed", "Echo", "Witness", "Async")}
+        )
+
+    def puppet(self, name, **options):
+        return Child(name, self.classes.Puppet, **self._with_hooks(options))
+
+    def pool(self, name, size, **options):
+        if self.runtime != "host":
+            options.setdefault("allow", boxwood.Allow(send=["*"]))
+        return Pool(name, self.classes.Puppet, size, **self._with_hooks(options))
+
+    def start(self, *children, **options):
+        tested = Supervisor("tested", children, **{"max_restarts": 1000, **options})
+        fixtures = [self.probe.child(), Child("gate", puppets.Gate, args=[self.gate])]
+        tree = Supervisor("root", [*fixtures, tested])
+        return self._start_tree(tree, "process" if self.runtime == "process" else "vm")
+
+    def hold(self, ref, then=""):
+        """Keep the actor in a handler until the gate opens, and give that ask's future."""
+        future = ref.submit(f"self.hold(); {then}", timeout=None)
+        assert self.heard() == "holding"
+        return future
+
+    def heard(self):
+        return self.probe.next().data
+
+    def all_heard(self):
+        return [received.data for received in self.probe.received]
+
+    def _with_hooks(self, options):
+        return {"kwargs": {key: options.pop(key) for key in list(options) if key.startswith("on_")}, **options}
+
+
+def _stage(*runtimes):
+    @pytest.fixture(params=[pytest.param(each, marks=[pytest.mark.vm] if each == "vm" else []) for each in runtimes])
+    def fixture(request, start_tree, probe):
+        stage = Stage(request.param, start_tree, probe)
+        yield stage
+        stage.gate.set()
+
+    return fixture
+
+
+stage = _stage("host", "process", "vm")
+box_stage = _stage("process", "vm")
+vm_stage = _stage("vm")
+host_stage = _stage("host")
+
+
+@pytest.fixture
+def trace():
+    trace = Trace()
+    logging.getLogger("boxwood").addHandler(trace)
+    yield trace
+    logging.getLogger("boxwood").removeHandler(trace)

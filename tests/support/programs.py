@@ -1,0 +1,62 @@
+"""Runs programs as a user would, and watches what they leave behind."""
+
+import os
+import subprocess
+import sys
+import textwrap
+from contextlib import contextmanager
+from pathlib import Path
+
+import psutil
+
+REPOSITORY = Path(__file__).parents[2]
+EXAMPLES = REPOSITORY / "examples"
+BOXWOOD = [sys.executable, "-m", "boxwood"]
+
+
+def write(path, text):
+    path.parent.mkdir(parents=True, exist_ok=True)
+    path.write_text(textwrap.dedent(text))
+    return path
+
+
+def run(*command, cwd=None, timeout=110, **env):
+    command = [str(word) for word in command]
+    return subprocess.run(command, cwd=cwd, env=os.environ | env, capture_output=True, text=True, timeout=timeout)
+
+
+@contextmanager
+def running(*command, cwd=None, **env):
+    with subprocess.Popen(
+        [str(word) for word in command],
+        cwd=cwd,
+        env=os.environ | env,
+        stdin=subprocess.PIPE,
+        stdout=subprocess.PIPE,
+        stderr=subprocess.STDOUT,
+        text=True,
+        start_new_session=True,
+    ) as process:
+        try:
+            yield process
+        finally:
+            process.kill()
+
+
+def read_until(process, text):
+    seen = []
+    for line in process.stdout:
+        seen.append(line)
+        if text in line:
+            return line
+    raise AssertionError(f"it ended without printing {text!r}:\n{''.join(seen)}")
+
+
+def descendants(pid):
+    return psutil.Process(pid).children(recursive=True)
+
+
+def survivors(processes, seconds=5):
+    """Those that still run after `seconds`. One that is dead but not yet reaped by init does not count."""
+    _, alive = psutil.wait_procs(processes, timeout=seconds)
+    return [process for process in alive if process.is_running() and process.status() != psutil.STATUS_ZOMBIE]

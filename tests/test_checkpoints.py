@@ -1,0 +1,76 @@
+"""The checkpoint file: its durability and its format."""
+
+import random
+import sqlite3
+import sys
+from contextlib import closing
+
+import pytest
+
+import boxwood
+from boxwood import Child, StartFailed, Supervisor
+
+from support import programs
+from support.puppets import HostPuppet
+
+COUNTER = """
+    import sys, boxwood
+
+    class Counter(boxwood.Actor):
+        def on_ready(self):
+            n, padding = self.last_checkpoint(default=[0, bytes(200_000)])
+            print("found", n, padding == bytes([n % 256]) * 200_000, flush=True)
+            while True:
+                n += 1
+                self.checkpoint([n, bytes([n % 256]) * 200_000])
+                print("saved", n, flush=True)
+
+    boxwood.start(boxwood.Supervisor("root", [boxwood.Child("c", Counter)]), state_dir=sys.argv[1]).wait()
+"""
+
+
+def tree(root="root"):
+    return Supervisor(root, [Child("a", HostPuppet)])
+
+
+def test_kill_9_leaves_the_old_value_or_the_new(tmp_path):
+    script, dice, acknowledged = programs.write(tmp_path / "counter.py", COUNTER), random.Random(10), 0
+    for _ in range(25):
+        with programs.running(sys.executable, script, tmp_path) as program:
+            _, found, whole = programs.read_until(program, "found").split()
+            assert (int(found) - acknowledged, whole) in [(0, "True"), (1, "True")]
+            lines = [program.stdout.readline() for _ in range(dice.randrange(1, 4))]
+            sum(range(dice.randrange(300_000)))  # Lands the kill anywhere within a write.
+            program.kill()
+            acknowledged = int([line for line in [*lines, *program.stdout] if line.endswith("\n")][-1].split()[1])
+
+
+def test_format_1_opens(tmp_path):
+    with closing(sqlite3.connect(tmp_path / "checkpoints.sqlite3")) as database:
+        database.executescript(
+            "CREATE TABLE checkpoints (root TEXT NOT NULL, name TEXT NOT NULL, value BLOB NOT NULL, "
+            "PRIMARY KEY (root, name)); INSERT INTO checkpoints VALUES ('root', 'a', x'81a16e07'); "
+            "PRAGMA user_version = 1"
+        )
+    for root, expected in [("root", {"n": 7}), ("another", None)]:
+        with boxwood.start(tree(root), state_dir=tmp_path) as system:
+            assert system.ref("a").ask("self.last_checkpoint()") == expected
+
+
+@pytest.mark.parametrize("problem", ["is in checkpoint format 2", "is not a database"])
+def test_a_newer_or_damaged_file_is_refused_and_left_untouched(tmp_path, problem):
+    path = tmp_path / "checkpoints.sqlite3"
+    with closing(sqlite3.connect(path)) as database:
+        database.execute("PRAGMA user_version = 2")
+    if "database" in problem:
+        path.write_text("these are my notes " * 20)
+    before = path.read_bytes()
+    with pytest.raises(StartFailed, match=problem):
+        boxwood.start(tree(), state_dir=tmp_path)
+    assert (path.read_bytes(), list(tmp_path.iterdir())) == (before, [path])
+
+
+def test_a_tree_that_stores_nothing_writes_nothing(tmp_path):
+    with boxwood.start(tree(), state_dir=tmp_path / "state") as system:
+        assert system.ref("a").ask("self.last_checkpoint()") is None
+    assert list(tmp_path.iterdir()) == []

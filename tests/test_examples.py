@@ -1,0 +1,105 @@
+"""The examples, and the program in the README, run as their users run them."""
+
+import gzip
+import json
+import re
+import sys
+
+import pytest
+
+from support import programs
+from support.programs import BOXWOOD, EXAMPLES, REPOSITORY
+
+PROBLEM = {
+    "task_id": "double",
+    "prompt": "def double(n):\n    '''Twice n, naïvely.'''\n",
+    "canonical_solution": "    return 2 * n\n",
+    "test": "def check(f):\n    assert f(4) == 8\n",
+    "entry_point": "double",
+}
+LINE = json.dumps(PROBLEM, ensure_ascii=False)
+GRADE = [sys.executable, EXAMPLES / "grade.py"]
+vm = pytest.mark.vm
+
+
+@vm
+def test_the_pipeline_survives_its_second_draft_and_approves_its_third():
+    result = programs.run(*BOXWOOD, "run", EXAMPLES / "pipeline.py")
+    assert result.returncode == 0
+    for expected in [
+        "drafts are scripted",
+        "draft 1 rejected: failed on the mean",
+        r"tester crashed: machine_failed \(its kernel panicked",
+        r"tester restarted on a clean machine in \d+ ms",
+        "draft 3 approved",
+        *(rf"{name} \| heard pipeline_complete" for name in ("coder", "reviewer", "tester")),
+    ]:
+        assert re.search(expected, result.stdout), result.stdout
+
+
+def test_the_pipeline_fails_if_no_draft_is_approved(tmp_path):
+    app = programs.write(tmp_path / "app.py", "from pipeline import *\ntree = pipeline([WRONG, 'x = ', 'x = 1'])")
+    result = programs.run(*BOXWOOD, "run", app, "--isolation", "process", PYTHONPATH=str(EXAMPLES))
+    assert (result.returncode, result.stdout.count("rejected"), result.stdout.count("nothing approved")) == (1, 3, 3)
+
+
+@vm
+def test_the_grader_tells_each_kind_of_wrong_solution_and_gives_each_a_pristine_vm(tmp_path):
+    (tmp_path / "problems.gz").write_bytes(gzip.compress(LINE.encode()))
+    pristine = "import os; os.mkdir('/mark'); return 2 * n"
+    wrong = {
+        "return n": "AssertionError",
+        "return (": "SyntaxError",
+        "raise SystemExit(0)": "SystemExit",
+        "import os; os._exit(0)": "exited with status 0",
+        "while True: pass": "timeout",
+        "open('/proc/sysrq-trigger', 'wb', 0).write(b'c')": "panicked",
+    }
+    samples = [{"task_id": "double", "completion": f"    {code}\n"} for code in [*wrong, *[pristine] * 3]]
+    (tmp_path / "samples").write_text("\n".join(map(json.dumps, samples)))
+    result = programs.run(*GRADE, "problems.gz", "--samples", "samples", "--timeout", "5", cwd=tmp_path)
+    assert (result.returncode, result.stdout.splitlines()[-1]) == (1, "3 of 9 passed")
+    for number, reason in enumerate(wrong.values(), 1):
+        assert re.search(rf"wrong: double \(sample {number}\): .*{reason}", result.stdout)
+
+
+@vm
+@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
+def test_the_grader_reads_a_file_saved_on_windows(tmp_path, encoding):
+    (tmp_path / "problems").write_bytes(f"\r\n{LINE}\r\n\r\n".encode(encoding))
+    result = programs.run(*GRADE, tmp_path / "problems")
+    assert (result.returncode, result.stdout) == (0, "1 of 1 passed\n")
+
+
+@pytest.mark.parametrize(
+    ("content", "complaint"),
+    [
+        (b"", "is empty"),
+        (f"{LINE}\n{LINE}".encode(), "line 2: 'double' is there twice"),
+        (f"\n{LINE[:-1]}".encode(), "line 2: Input data was truncated"),
+        (b'{"task_id": "x"}', "line 1: Object missing required field `prompt`"),
+        (LINE.encode("latin-1"), "line 1: this is not UTF-8"),
+        (gzip.compress(LINE.encode())[:-12], "cannot read"),
+    ],
+    ids=["empty", "twice", "cut", "field", "latin-1", "gzip"],
+)
+def test_the_grader_refuses_a_bad_file_by_line(tmp_path, content, complaint):
+    (tmp_path / "problems").write_bytes(content)
+    result = programs.run(*GRADE, tmp_path / "problems")
+    assert (result.returncode, complaint in result.stderr, "Traceback" in result.stderr) == (2, True, False)
+
+
+@vm
+def test_each_customers_agent_keeps_its_state_across_a_crash_and_a_new_run(tmp_path):
+    runs = [programs.run(sys.executable, EXAMPLES / "customers.py", "--state-dir", tmp_path) for _ in range(2)]
+    assert [run.returncode for run in runs] == [0, 0]
+    assert "crashed the agent: exit" in runs[0].stdout
+    totals = [re.findall(r"^(\w+) has (\d+) items", run.stdout, re.MULTILINE) for run in runs]
+    assert totals == [[("ada", "2"), ("grace", "2")], [("ada", "4"), ("grace", "4")]]
+
+
+@vm
+def test_the_program_in_the_readme_prints_what_the_readme_says(tmp_path):
+    program = re.search(r"```python\n(.*?)```", (REPOSITORY / "README.md").read_text(), re.DOTALL)[1]
+    result = programs.run(sys.executable, programs.write(tmp_path / "app.py", program))
+    assert result.stdout.splitlines() == re.findall(r"print\(.*\)  # (.*)", program) != []

@@ -1,0 +1,126 @@
+"""What only a real VM can show."""
+
+import os
+import signal
+import time
+
+import psutil
+import pytest
+
+from boxwood import ActorCrashed, Image, Machine, StartFailed
+from boxwood.testing import restart_of
+
+IN_A_VM = "assert b'boxwood.guest.init' in open('/proc/1/cmdline', 'rb').read()\n"
+DIRTY = IN_A_VM + "open('/root/dirt', 'w').close(); os.sync()\n"
+IS_CLEAN = "not os.path.exists('/root/dirt') and os.system('/usr/bin/env true') == 0"
+
+
+@pytest.mark.parametrize(
+    ("code", "cause", "detail"),
+    [
+        ("raise ValueError('no')", "exception", "ValueError: no"),
+        ("os._exit(9)", "exit", "status 9"),
+        ("import ctypes; ctypes.string_at(0)", "signal", "SIGSEGV"),
+        ("while True: self.seen.append(b'x' * 2**20)", "out_of_memory", "lack of memory"),
+        ("bytearray(2**40)", "out_of_memory", "MemoryError"),
+        ("open('/proc/sysrq-trigger', 'wb', 0).write(b'c')", "machine_failed", "panicked: sysrq triggered crash"),
+        ("open('/proc/sysrq-trigger', 'wb', 0).write(b'o'); time.sleep(60)", "machine_failed", "vanished"),
+        ("os.system('rm -rf /usr'); raise ValueError('wrecked')", "exception", "ValueError: wrecked"),
+        ("os.kill(1, 9); os.kill(os.getpid(), 9)", "signal", "SIGKILL"),
+    ],
+    ids=["exception", "exit", "segfault", "oom", "huge", "panic", "power-off", "rm-usr", "sigkill"],
+)
+def test_a_box_comes_back_on_a_clean_disk(vm_stage, code, cause, detail):
+    a = vm_stage.start(vm_stage.puppet("a")).ref("a")
+    with pytest.raises(ActorCrashed) as crash:
+        a.ask(DIRTY + code, timeout=100)
+    assert crash.value.exit.cause == cause
+    assert detail in crash.value.exit.error
+    assert cause != "exception" or "puppets.py" in crash.value.exit.traceback
+    assert a.ask(IS_CLEAN)
+
+
+def test_a_box_comes_back_from_an_endless_loop(vm_stage):
+    a = vm_stage.start(vm_stage.puppet("a", handler_timeout=5)).ref("a")
+    with pytest.raises(ActorCrashed) as crash:
+        a.ask(DIRTY + "print('looping')\nwhile True: pass")
+    assert (crash.value.exit.cause, crash.value.exit.output) == ("timeout", "looping")
+    assert a.ask(IS_CLEAN)
+
+
+@pytest.mark.parametrize(("number", "cause"), [(signal.SIGKILL, "machine_failed"), (signal.SIGSTOP, "unresponsive")])
+def test_a_box_comes_back_after_a_signal_to_its_qemu(vm_stage, number, cause):
+    system = vm_stage.start(vm_stage.puppet("a"))
+    system.ref("a").ask(DIRTY)
+    qemu = psutil.Process(system.status()["a"].pid)
+    with restart_of(system, "a"):
+        qemu.send_signal(number)
+    assert system.status()["a"].exit.cause == cause
+    assert system.ref("a").ask(IS_CLEAN)
+    qemu.wait(5)
+
+
+def test_a_box_that_is_only_busy_is_not_restarted(vm_stage):
+    system = vm_stage.start(vm_stage.puppet("a"))
+    hogs = "import subprocess; hogs = [subprocess.Popen(['sh', '-c', 'while :; do :; done']) for _ in range(8)]\n"
+    # The pattern backtracks inside C, holding the interpreter's lock, until the alarm interrupts it.
+    hold_the_gil = (
+        "import re, signal; signal.signal(signal.SIGALRM, lambda *_: 1 / 0); signal.alarm(8)\n"
+        "try: re.match('(a+)+b', 'a' * 80)\nexcept ZeroDivisionError: pass\n'done'"
+    )
+    assert system.ref("a").ask(hogs + hold_the_gil, timeout=100) == "done"
+    assert system.status()["a"].restarts == 0
+
+
+def test_copies_of_one_template_have_their_own_randomness_and_hostname_and_the_right_time(vm_stage):
+    system = vm_stage.start(*(vm_stage.puppet(f"b{n}") for n in range(10)))
+    refs = [system.ref(f"b{n}") for n in range(10)]
+    values = [ref.ask("import random; os.urandom(8), random.random(), os.uname().nodename") for ref in refs]
+    assert [len(set(column)) for column in zip(*values, strict=True)] == [10, 10, 10]
+    for ref in refs:
+        before, guest, after = time.time(), ref.ask("time.time()"), time.time()
+        assert before - 1 < guest < after + 1
+
+
+def test_a_box_is_root_in_a_machine_with_no_network_and_nothing_of_the_hosts(vm_stage, monkeypatch):
+    monkeypatch.setenv("HOST_SECRET", "x")
+    a = vm_stage.start(vm_stage.puppet("a")).ref("a")
+    assert a.ask("os.getuid(), os.listdir('/sys/class/net'), os.getenv('HOST_SECRET')") == [0, ["lo"], None]
+    assert not a.ask(f"os.path.exists({__file__!r})")
+    assert a.ask("import socket; socket.gethostbyname(socket.gethostname())") == "127.0.0.1"
+
+
+def test_qemu_runs_unprivileged_under_seccomp(vm_stage):
+    qemu = psutil.Process(vm_stage.start(vm_stage.puppet("a")).status()["a"].pid)
+    assert qemu.name().startswith("qemu")
+    assert 0 not in (*qemu.uids(), *qemu.gids())
+    with open(f"/proc/{qemu.pid}/status") as status:
+        assert {"Seccomp:\t2\n", "CapEff:\t0000000000000000\n"} <= set(status)
+
+
+def test_a_machine_has_the_size_that_was_declared(vm_stage):
+    machine = Machine(memory_mib=384, cpus=2, disk_mib=1024)
+    a = vm_stage.start(vm_stage.puppet("a", machine=machine)).ref("a")
+    cpus, memory, disk = a.ask("import shutil; os.cpu_count(), os.sysconf('SC_PHYS_PAGES'), shutil.disk_usage('/')[0]")
+    assert (cpus, 300 < memory / 256 <= 384, 900 < disk / 2**20 <= 1024) == (2, True, True)
+
+
+@pytest.mark.timeout(400)
+def test_apt_and_pip_add_to_the_image(vm_stage):
+    machine = Machine(image=Image.debian().apt("jq").pip("six==1.16.0"))
+    a = vm_stage.start(vm_stage.puppet("a", machine=machine)).ref("a")
+    assert a.ask("import six; six.__version__, os.popen('echo [7] | jq .[0]').read()") == ["1.16.0", "7\n"]
+
+
+def test_an_unknown_package_is_named(vm_stage):
+    with pytest.raises(StartFailed, match="Unable to locate package boxwood-no-such-package"):
+        vm_stage.start(vm_stage.puppet("a", machine=Machine(image=Image.debian().apt("boxwood-no-such-package"))))
+
+
+def test_boxes_come_back_when_the_keeper_is_killed(vm_stage):
+    system = vm_stage.start(vm_stage.puppet("a"))
+    tether = psutil.Process(system.status()["a"].pid).parent()
+    (keeper,) = [each for each in tether.children() if "boxwood.machines.keeper_main" in each.cmdline()]
+    with restart_of(system, "a"):
+        os.kill(keeper.pid, signal.SIGKILL)
+    assert system.ref("a").ask("'back'") == "back"
