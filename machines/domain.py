@@ -17,7 +17,7 @@ class Domain(msgspec.Struct, frozen=True, kw_only=True):
     folder: str
     base_disk: str
     kernel: str
-    initramfs: str
+    initramfs: str | None
     memory_mib: int
     cpus: int
     emulator: str
@@ -37,7 +37,8 @@ def xml(domain: Domain, base: str, *, skip_cpu_queries: bool) -> str:
     boot = _add(root, "os")
     _add(boot, "type", "hvm", arch="x86_64", machine="microvm")
     _add(boot, "kernel", f"{base}/{domain.kernel}")
-    _add(boot, "initrd", f"{base}/{domain.initramfs}")
+    if domain.initramfs:
+        _add(boot, "initrd", f"{base}/{domain.initramfs}")
     _add(
         boot,
         "cmdline",

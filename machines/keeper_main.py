@@ -34,6 +34,7 @@ seccomp_sandbox = 1
 max_core = 0
 """
 _PR_SET_DUMPABLE = 4
+_PR_SET_THP_DISABLE = 41
 _MIGRATION_SECONDS = 60
 
 
@@ -49,6 +50,8 @@ class Keeper:
             os.setgid(account.gid)
             os.setuid(account.uid)
             ctypes.CDLL(None).prctl(_PR_SET_DUMPABLE, 1, 0, 0, 0)  # setuid closed /proc/PID/cwd.
+        # QEMU inherits this. Huge pages would round each of its buffers up to 2 MiB.
+        ctypes.CDLL(None).prctl(_PR_SET_THP_DISABLE, 1, 0, 0, 0)
         self._root = root = Path(order.root)
         for folder in ("etc", "cache/qemu"):
             (root / folder).mkdir(parents=True)

@@ -31,12 +31,16 @@ from boxwood.machines.keeper_frames import Create, Freeze, Thaw
 from boxwood.machines.workspace import Workspace
 from boxwood.transport.limits import MIB
 
+# QEMU keeps a private copy of the kernel and initramfs that it is given: 17 MiB that a restored
+# machine never reads. The kernel's header is enough to give it the same devices.
+_KERNEL_HEADER_BYTES = 64 * 1024
+
 _tsc_khz = functools.cache(hypervisor.tsc_khz)
 
 
 @dataclass(frozen=True)
 class _Template:
-    """`folder` holds `initramfs`, the overlays `blank.qcow2` and `disk.qcow2`, `ram` and `state`."""
+    """`folder` holds `initramfs`, `kernel-header`, the overlays `blank.qcow2` and `disk.qcow2`, `ram` and `state`."""
 
     hardware: Hardware
     kernel: Path
@@ -83,6 +87,8 @@ class VmFactory:
                 f"{hardware.disk_mib}M",
             ]
             tools.run("making an overlay", blank)
+            with (kernel / "vmlinuz").open("rb") as whole:
+                (folder / "kernel-header").write_bytes(whole.read(_KERNEL_HEADER_BYTES))
             (folder / "initramfs").chmod(0o644)
             self._freeze(_Template(hardware, kernel / "vmlinuz", base_disk, folder))
 
@@ -147,8 +153,8 @@ class VmFactory:
                 name=self._name(machine),
                 folder=relative(machine.folder),
                 base_disk=relative(template.base_disk),
-                kernel=relative(template.kernel),
-                initramfs=relative(template.folder / "initramfs"),
+                kernel=relative(template.folder / "kernel-header" if mode == "copy" else template.kernel),
+                initramfs=None if mode == "copy" else relative(template.folder / "initramfs"),
                 memory_mib=template.hardware.memory_mib,
                 cpus=template.hardware.cpus,
                 emulator=self._emulator,

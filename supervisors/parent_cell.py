@@ -24,6 +24,10 @@ from boxwood.supervisors.jobs import Jobs, Procedure
 from boxwood.supervisors.nursery import Nursery, subtree
 from boxwood.transport.exit import Exit
 
+# Threads that wait for the interpreter's lock each wake every 5 ms, so waking thousands at once
+# costs their number squared. Giving up the lock now and then lets the first ones finish.
+_STOPS_PER_BREATH = 8
+
 
 @dataclass(eq=False)
 class Slot:
@@ -269,7 +273,12 @@ class ParentCell(Cell):
             if final and slot.address.cell is None:  # It never started, so nobody should wait for it.
                 self.retire(slot)
         for group in self.stop_groups():
-            yield futures.all_of([self.jobs.run(slot, stop(slot)) for slot in group])
+            stopping = []
+            for slot in group:
+                stopping.append(self.jobs.run(slot, stop(slot)))
+                if len(stopping) % _STOPS_PER_BREATH == 0:
+                    time.sleep(0)
+            yield futures.all_of(stopping)
         if self._killed:
             self.end(self._killed)
         elif isinstance(self.outcome, Exit):

@@ -14,6 +14,8 @@ from pykka._actor import ActorInbox
 from pykka._envelope import Envelope
 from pykka.messages import _ActorStop
 
+from boxwood.actors.host import futex_table
+
 Action: TypeAlias = Callable[[], object]
 Inbox: TypeAlias = ActorInbox
 PykkaEnvelope: TypeAlias = Envelope[Any]
@@ -69,6 +71,7 @@ class ActionActor(pykka.Actor):
         return pykka.ThreadingFuture()
 
     def _start_actor_loop(self) -> None:
+        futex_table.fit()
         self.thread.start()
 
     def _live(self) -> None:
