@@ -53,7 +53,7 @@ def base(workspace: Workspace) -> Path:
             "-",
         ]
         with (folder / "rootfs.tar").open("wb") as archive:
-            tools.run(f"building the Debian {suite} image", command, stdout=archive)
+            tools.run(f"building the Debian {suite} image", command, stdout=archive, env=workspace.build_environment())
 
     key = cache.digest(suite, _OPTIONS)
     return cache.cached(workspace, "images", key, f"building the Debian {suite} image", build)

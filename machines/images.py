@@ -40,7 +40,7 @@ def disk(workspace: Workspace, image_folder: Path, disk_mib: int) -> Path:
             )
         with (folder / "disk.raw").open("wb") as output:
             os.fchmod(output.fileno(), 0o666)  # mke2fs opens it anew, as the namespace's root.
-            _in_rootfs("making the disk", archive, output, ["disk", str(disk_mib)])
+            _in_rootfs(workspace, "making the disk", archive, output, ["disk", str(disk_mib)])
 
     key = cache.digest(image_folder.name, disk_mib)
     return cache.cached(workspace, "disks", key, f"making a {disk_mib} MiB disk", build) / "disk.raw"
@@ -52,7 +52,9 @@ def _apply(workspace: Workspace, parent: Path, step: Step) -> Path:
         with (folder / "rootfs.tar").open("wb") as output, open(certificates, "rb") as trusted:
             environment = [f"{key}={value}" for key, value in _environment(step, trusted.name).items()]
             arguments = ["run", str(trusted.fileno()), "env", "-i", *environment, "sh", "-ec", _command(step)]
-            _in_rootfs(f"the image's step {step}", parent / "rootfs.tar", output, arguments, trusted.fileno())
+            _in_rootfs(
+                workspace, f"the image's step {step}", parent / "rootfs.tar", output, arguments, trusted.fileno()
+            )
 
     return cache.cached(workspace, "images", cache.digest(parent.name, step), f"adding {step} to the image", build)
 
@@ -96,10 +98,12 @@ def _environment(step: Step, certificates: str) -> dict[str, str]:
     return environment
 
 
-def _in_rootfs(what: str, archive: Path, output: IO[Any], arguments: list[str], *pass_fds: int) -> None:
+def _in_rootfs(
+    workspace: Workspace, what: str, archive: Path, output: IO[Any], arguments: list[str], *pass_fds: int
+) -> None:
     # The script goes as text, since the namespace's root may not be able to read the user's files.
     command = ["bash", "-c", _SCRIPT.read_text(), "rootfs.sh", *arguments]
     if os.geteuid():
         command = ["mmdebstrap", "--unshare-helper", *command]
     with archive.open("rb") as source:
-        tools.run(what, command, stdin=source, stdout=output, pass_fds=pass_fds)
+        tools.run(what, command, stdin=source, stdout=output, env=workspace.build_environment(), pass_fds=pass_fds)

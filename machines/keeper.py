@@ -41,7 +41,8 @@ class Keeper:
 
     def __init__(self, workspace: Workspace) -> None:
         account = hypervisor.qemu_account()
-        root = workspace.new_outside_folder("libvirt")  # QEMU resolves the real path of its pid file.
+        # QEMU resolves the real path of its pid file, and must be able to reach that.
+        root = workspace.new_outside_folder("/run" if os.access("/run", os.W_OK) else "/tmp", "libvirt", 0o700)
         capabilities = workspace.base / "capabilities"
         capabilities.mkdir(exist_ok=True)
         for folder in (root, capabilities):

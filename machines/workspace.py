@@ -44,14 +44,18 @@ class Workspace:
     def new_folder(self, prefix: str) -> Path:
         return make_open_dir(self.path / f"{prefix}-{secrets.token_hex(4)}")
 
-    def new_outside_folder(self, prefix: str) -> Path:
-        """A private folder whose real path is short and can be reached by any account it is given to."""
-        parent = "/run" if os.geteuid() == 0 and os.access("/run", os.W_OK) else "/tmp"
+    def new_outside_folder(self, parent: str, prefix: str, mode: int) -> Path:
+        """A folder for those who cannot reach into the cache. It is removed along with the workspace."""
         name = f"{prefix}-{secrets.token_hex(4)}"
         folder = Path(parent, f"boxwood-{self.id}-{name}")
         (self.path / name).symlink_to(folder)  # First, so that it is found if the program is killed.
         folder.mkdir(mode=0o700)
+        folder.chmod(mode)
         return folder
+
+    def build_environment(self) -> dict[str, str]:
+        """Gives a builder, which may be root of another user namespace, a folder for temporary files."""
+        return {"TMPDIR": str(self.new_outside_folder("/var/tmp", "build", 0o1777))}
 
     def relative(self, path: Path) -> str:
         return str(path.relative_to(self.base))
