@@ -76,7 +76,7 @@ class Actor:
 
     def ref(self, name: str) -> Ref:
         """The address of another actor, for messages that have this one as their `sender`."""
-        return Ref(_binding(self).context, name)
+        return _binding(self).context.ref(name)
 
     def publish(self, topic: str, data: object = None) -> None:
         """Send an event to every subscriber of `topic`."""

@@ -2,7 +2,9 @@
 
 import difflib
 import math
-from collections.abc import Iterable
+import os
+import re
+from collections.abc import Iterable, Mapping
 from typing import Any, get_args
 
 from boxwood.transport.limits import MAX_NAME_CHARS
@@ -52,3 +54,27 @@ def sequence(field: str, value: object) -> tuple[Any, ...]:
     if isinstance(value, str | bytes | dict) or not isinstance(value, Iterable):
         raise TypeError(f"{field} must be a list or tuple, not {value!r}")
     return tuple(value)
+
+
+def path(field: str, value: object, *, empty_ok: bool = False) -> str:
+    """A string or path, as text that the operating system can take."""
+    text = os.fspath(value) if isinstance(value, os.PathLike) else value
+    if not isinstance(text, str):
+        raise TypeError(f"{field} must be a string or a path, not {value!r}")
+    if not (text or empty_ok) or re.search("[\0\ud800-\udfff]", text):
+        raise ValueError(f"{field} must be text that is not empty and has no NUL, not {text[:300]!r}")
+    return text
+
+
+def environment(value: object) -> dict[str, str]:
+    """The errors do not quote a variable's value, which may be a secret."""
+    if not isinstance(value, Mapping):
+        raise TypeError(f"env must be a dict, not {type(value).__name__}")
+    for key, text in value.items():
+        if "=" in name("a key of env", key):
+            raise ValueError(f"a key of env cannot contain '=', as {key!r} does")
+        if not isinstance(text, str):
+            raise TypeError(f"env[{key!r}] must be a str, not {type(text).__name__}")
+        if re.search("[\0\ud800-\udfff]", text):
+            raise ValueError(f"env[{key!r}] must be text with no NUL")
+    return dict(value)

@@ -1,10 +1,15 @@
 """What stands between an actor's code and the rest of the system."""
 
+from __future__ import annotations
+
 from concurrent.futures import Future
-from typing import Protocol
+from typing import TYPE_CHECKING, Protocol
 
 from boxwood.transport.frames import Done
 from boxwood.transport.requests import Request
+
+if TYPE_CHECKING:
+    from boxwood.actors.ref import Ref
 
 
 class Context(Protocol):
@@ -12,6 +17,9 @@ class Context(Protocol):
 
     def call(self, request: Request) -> Future[bytes]:
         """Begin a request. An error is either raised or left in the future."""
+
+    def ref(self, name: str) -> Ref:
+        """On the host, a `BoxRef` for a box."""
 
     def wait_for_room(self, answer: Future[bytes]) -> None:
         """Block until the ask behind `answer` is in its mailbox, or has failed."""

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 import re
 from dataclasses import dataclass
 from typing import Literal
@@ -13,8 +14,8 @@ _APT_NAME = re.compile(r"[a-z0-9][a-z0-9+.-]+(=[\w.+:~-]+)?")
 
 @dataclass(frozen=True)
 class Step:
-    kind: Literal["apt", "pip"]
-    words: tuple[str, ...]
+    kind: Literal["debian", "oci", "apt", "pip", "copy", "run"]
+    words: tuple[str, ...] = ()
 
     def __str__(self) -> str:
         return f".{self.kind}({', '.join(map(repr, self.words))})"
@@ -22,9 +23,10 @@ class Step:
 
 @dataclass(frozen=True, repr=False)
 class Image:
-    """A recipe for a disk. Begin with `Image.debian()`; each method gives a new image.
+    """A recipe for a disk. Begin with `Image.debian()` or `Image.oci(...)`; each method gives a new image.
 
-    Nothing is built until a box needs it, and each step is cached.
+    Nothing is built until a box needs it, and each step is cached. Steps run on the host, in a
+    chroot with the host's network, so they must be trusted.
     """
 
     _steps: tuple[Step, ...]
@@ -32,7 +34,13 @@ class Image:
     @classmethod
     def debian(cls) -> Image:
         """A minimal Debian with Python and pip."""
-        return cls(())
+        return cls((Step("debian"),))
+
+    @classmethod
+    def oci(cls, reference: str | os.PathLike[str]) -> Image:
+        """A container image: a name in a registry, or the path of an OCI layout or a `docker save` archive."""
+        text = checks.path("reference", reference)
+        return cls((Step("oci", (text if isinstance(reference, str) else os.path.join(".", text),)),))
 
     def apt(self, *names: str) -> Image:
         """Add Debian packages."""
@@ -48,14 +56,29 @@ class Image:
                 raise ValueError(f"{requirement!r} is an option, not a pip requirement")
         return self._then(Step("pip", requirements))
 
+    def copy(self, src: str | os.PathLike[str], dest: str) -> Image:
+        """Copy a file or folder of the host to `dest`. A `dest` that ends in / is a folder to put it in."""
+        if not checks.path("dest", dest).startswith("/"):
+            raise ValueError(f"dest must be an absolute path, not {dest!r}")
+        return self._then(Step("copy", (checks.path("src", src), os.fspath(dest))))
+
+    def run(self, command: str) -> Image:
+        """Run a shell command as root."""
+        checks.instance("command", command, str)
+        return self._then(Step("run", (checks.path("command", command),)))
+
     def _then(self, step: Step) -> Image:
         if not step.words:
             raise ValueError(f"Image.{step.kind}() needs at least one package")
         return Image((*self._steps, step))
 
     def __repr__(self) -> str:
-        return "Image.debian()" + "".join(map(str, self._steps))
+        return describe(self._steps)
 
 
 def steps_of(image: Image) -> tuple[Step, ...]:
     return image._steps
+
+
+def describe(steps: tuple[Step, ...]) -> str:
+    return "Image" + "".join(map(str, steps))

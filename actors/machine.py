@@ -1,10 +1,12 @@
 """The virtual machine that a box runs in."""
 
+import itertools
 import os
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 
 from boxwood.actors import checks
+from boxwood.actors.access import Mount, Network, Secret
 from boxwood.actors.image import Image
 
 MIN_MEMORY_MIB = 128
@@ -14,7 +16,7 @@ MAX_CPUS = 64
 
 @dataclass(frozen=True, kw_only=True)
 class Machine:
-    """The size and contents of a box's VM. It has no network and sees no host files.
+    """The size and contents of a box's VM. By default it has no network and sees no host files.
 
     `source` names the files and folders of `.py` files to send to the guest, in place of the
     local modules that Boxwood would find by following the imports of the box's module.
@@ -25,6 +27,9 @@ class Machine:
     cpus: int = 1
     disk_mib: int = 2048
     env: Mapping[str, str] | None = field(default=None, hash=False, repr=False)
+    network: Network | None = None
+    mounts: Sequence[Mount] = ()
+    secrets: Sequence[Secret] = ()
     source: Sequence[str | os.PathLike[str]] | None = None
 
     def __post_init__(self) -> None:
@@ -33,17 +38,20 @@ class Machine:
         checks.count("cpus", self.cpus, minimum=1, maximum=MAX_CPUS)
         checks.count("disk_mib", self.disk_mib, minimum=MIN_DISK_MIB)
         if self.env is not None:
-            checks.instance("env", self.env, Mapping)
-            for key, value in self.env.items():
-                if "=" in checks.name("a key of env", key):
-                    raise ValueError(f"a key of env cannot contain '=', as {key!r} does")
-                checks.instance(f"env[{key!r}]", value, str)
-                if "\0" in value:
-                    raise ValueError(f"env[{key!r}] cannot contain a NUL character")
-            object.__setattr__(self, "env", dict(self.env))
+            object.__setattr__(self, "env", checks.environment(self.env))
+        if self.network is not None:
+            checks.instance("network", self.network, Network)
+        for option, kind in (("mounts", Mount), ("secrets", Secret)):
+            object.__setattr__(self, option, checks.sequence(option, getattr(self, option)))
+            for each in getattr(self, option):
+                if not isinstance(each, kind):  # Its repr is left out: it may be a secret's value.
+                    raise TypeError(f"{option} must hold {kind.__name__} values, not a {type(each).__name__}")
+        for first, second in itertools.permutations(self.mounts, 2):
+            if f"{first.guest_path}/".startswith(f"{second.guest_path}/"):
+                raise ValueError(f"mounts cannot overlap, as {first.guest_path} and {second.guest_path} do")
+        names = [*(self.env or ()), *(secret.name for secret in self.secrets)]
+        if twice := [secret.name for secret in self.secrets if names.count(secret.name) > 1]:
+            raise ValueError(f"{twice[0]} is given twice among env and secrets")
         if self.source is not None:
             paths = checks.sequence("source", self.source)
-            for path in paths:
-                if not isinstance(path, str | os.PathLike):
-                    raise TypeError(f"source must hold paths, not {path!r}")
-            object.__setattr__(self, "source", paths)
+            object.__setattr__(self, "source", tuple(checks.path("a path in source", path) for path in paths))

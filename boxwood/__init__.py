@@ -1,10 +1,12 @@
 """Erlang-style supervision for actors that each run in their own virtual machine.
 
-The names here, and `boxwood.testing`, are the public API. Every other module is private.
+The names here, in `boxwood.testing` and in `boxwood.agents.boxlite` are the public API. Every other module is private.
 """
 
+from boxwood.actors.access import Mount, Network, Secret
 from boxwood.actors.actor import Actor, Box
 from boxwood.actors.allow import Allow
+from boxwood.actors.box_ref import BoxRef
 from boxwood.actors.broker import Broker
 from boxwood.actors.errors import (
     ActorCrashed,
@@ -23,8 +25,10 @@ from boxwood.actors.errors import (
 from boxwood.actors.image import Image
 from boxwood.actors.machine import Machine
 from boxwood.actors.message import Message
+from boxwood.actors.process import ExecResult, Process
 from boxwood.actors.ref import Ref
 from boxwood.supervisors.declarations import Backoff, Child, Pool, Supervisor
+from boxwood.supervisors.sandbox import sandbox
 from boxwood.supervisors.system import System, start
 from boxwood.transport.exit import Exit
 
@@ -37,23 +41,30 @@ __all__ = [
     "Backoff",
     "BadMessage",
     "Box",
+    "BoxRef",
     "BoxwoodError",
     "Broker",
     "Child",
     "Deadlock",
+    "ExecResult",
     "Exit",
     "GaveUp",
     "Image",
     "Machine",
     "MailboxFull",
     "Message",
+    "Mount",
+    "Network",
     "NoSuchActor",
     "NotAllowed",
     "Pool",
+    "Process",
     "Ref",
     "Rejected",
+    "Secret",
     "StartFailed",
     "Supervisor",
     "System",
+    "sandbox",
     "start",
 ]

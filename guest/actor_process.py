@@ -58,8 +58,9 @@ def _take_standard_streams(output_fd: int) -> None:
 def _live(context: GuestContext, source_dir: str) -> Finished:
     load = context.next_frame()
     assert isinstance(load, Load)
-    module = loader.load(load, source_dir)
+    module = None if load.after_start else loader.load(load, source_dir)
     start = context.next_frame()  # A spare machine waits here.
+    module = module or loader.load(load, source_dir)
     assert isinstance(start, Start)
     if isinstance(module, Finished):
         return module

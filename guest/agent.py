@@ -1,14 +1,15 @@
-"""The control agent: answers the heartbeat, and reports what the actor process prints and how it ends."""
+"""The control agent: answers the heartbeat, reports on the actor process, and starts the host's jobs."""
 
 import os
-import select
 import signal
 import socket
 from contextlib import suppress
 from pathlib import Path
 
 from boxwood.guest import actor_process
+from boxwood.guest.jobs import Jobs
 from boxwood.guest.kernel import Kernel, stay_responsive
+from boxwood.guest.poller import Poller
 from boxwood.transport.control import Begin, Booted, Exited, Output, Ping, Pong, ToAgent
 from boxwood.transport.limits import MAX_CONTROL_FRAME_BYTES
 from boxwood.transport.stream import Stream
@@ -49,7 +50,8 @@ class _Agent:
         self._output = output
         self._kernel = kernel
         self._reported = False
-        self._poller = select.poll()
+        self._poller = Poller()
+        self._jobs = Jobs(control.send, self._poller) if kernel else None
         self._child_ended, wakeup = os.pipe2(os.O_NONBLOCK | os.O_CLOEXEC)
         os.set_blocking(output, False)
         signal.set_wakeup_fd(wakeup, warn_on_full_buffer=False)
@@ -57,19 +59,13 @@ class _Agent:
         signal.signal(signal.SIGINT, signal.SIG_IGN)
 
     def serve(self) -> None:
-        handlers = {
-            self._control.fd: self._obey,
-            self._output: self._forward_output,
-            self._leash.fileno(): self._hear_actor,
-            self._child_ended: self._reap,
-        }
-        for fd in handlers:
-            self._poller.register(fd, select.POLLIN)
+        self._poller.watch(self._control.fd, self._obey)
+        self._poller.watch(self._output, self._forward_output)
+        self._poller.watch(self._leash.fileno(), self._hear_actor)
+        self._poller.watch(self._child_ended, self._reap)
         self._leash.recv(1)
         self._control.send(Booted())
-        while True:
-            for fd, _ in self._poller.poll():
-                handlers[fd]()
+        self._poller.run()
 
     def _obey(self) -> None:
         for frame in self._control.receive_some():
@@ -82,13 +78,17 @@ class _Agent:
                     if self._kernel:
                         self._kernel.catch_up(frame.time_ns)
                     self._control.send(Pong())
+                    if self._jobs:
+                        self._jobs.patrol()
+                case _ if self._jobs:
+                    self._jobs.obey(frame)
 
     def _forward_output(self) -> None:
         with suppress(BlockingIOError):
             self._control.send(Output(os.read(self._output, _PIPE_BYTES)))
 
     def _hear_actor(self) -> None:
-        self._poller.unregister(self._leash)
+        self._poller.unwatch(self._leash.fileno())
         if self._actor_is_done():
             self._report(None)
 
@@ -102,13 +102,15 @@ class _Agent:
         os.read(self._child_ended, _PIPE_BYTES)
         with suppress(ChildProcessError):
             while (ended := os.waitpid(-1, os.WNOHANG))[0]:
-                if ended[0] == self._pid:
-                    self._report(None if self._actor_is_done() else os.waitstatus_to_exitcode(ended[1]))
+                pid, status = ended[0], os.waitstatus_to_exitcode(ended[1])
+                for_memory = status == -signal.SIGKILL and bool(self._kernel and self._kernel.killed_for_memory())
+                if pid == self._pid:
+                    self._report(None if self._actor_is_done() else status, for_memory)
+                elif self._jobs:
+                    self._jobs.reaped(pid, status)
 
-    def _report(self, status: int | None) -> None:
-        if self._reported:
-            return
-        self._reported = True
-        self._forward_output()
-        for_memory = status == -signal.SIGKILL and bool(self._kernel and self._kernel.killed_for_memory())
-        self._control.send(Exited(status, for_memory))
+    def _report(self, status: int | None, for_memory: bool = False) -> None:
+        if not self._reported:
+            self._reported = True
+            self._forward_output()
+            self._control.send(Exited(status, for_memory))

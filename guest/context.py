@@ -8,6 +8,7 @@ from concurrent.futures import Future
 
 from boxwood.actors import futures
 from boxwood.actors.errors import NotAllowed, from_wire
+from boxwood.actors.ref import Ref
 from boxwood.transport.frames import Call, Done, Ready, Result, ToActor
 from boxwood.transport.limits import MAX_OPEN_CALLS
 from boxwood.transport.requests import Request
@@ -75,6 +76,9 @@ class GuestContext:
     def wait_for_room(self, answer: Future[bytes]) -> None:
         with self._changed:
             self._changed.wait_for(lambda: not self._held_back)
+
+    def ref(self, name: str) -> Ref:
+        return Ref(self, name)
 
     def end(self, name: str, *, kill: bool) -> Future[None]:
         raise NotAllowed(f"a box cannot {'kill' if kill else 'stop'} {name}; it can only call self.stop()")

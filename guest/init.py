@@ -5,8 +5,10 @@ As process 1 the agent cannot be killed from inside the guest, and if it ends, s
 
 import gc
 import importlib
+import json
 import os
 import time
+from contextlib import suppress
 from pathlib import Path
 
 from boxwood.guest import agent, kernel
@@ -28,7 +30,10 @@ def main() -> None:
         os.symlink(f"/proc/self/fd{target}", f"/dev/{name}")
     kernel.bring_up_loopback()
     for module in _PRELOADED:
-        importlib.import_module(module)
+        with suppress(ImportError):
+            importlib.import_module(module)
+    os.environ.clear()
+    os.environ.update(json.loads(Path("/run/boxwood/environment.json").read_text()))
     os.chdir("/root")
     machine = kernel.Kernel()
     mailbox, control = _open_port("mailbox"), _open_port("control")
@@ -48,7 +53,3 @@ def _open_port(name: str) -> int:
                 return os.open(f"/dev/{label.parent.name}", os.O_RDWR)
         time.sleep(0.01)
     raise TimeoutError(f"the port {name!r} did not appear")
-
-
-if __name__ == "__main__":
-    main()

@@ -13,6 +13,6 @@ mount -t tmpfs -o mode=755 run /root/run
 cp -a /runtime /root/run/boxwood
 mount --move /dev /root/dev
 
-exec switch_root /root /usr/bin/env -i HOME=/root LANG=C.UTF-8 USER=root \
-    PATH=/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin PYTHONPATH=/run/boxwood \
-    python3 -P -u -m boxwood.guest.init
+# The runtime's folder is given here and not in PYTHONPATH, which commands would inherit.
+exec switch_root /root "$(cat /python)" -I -u -X utf8 -c \
+    'import sys; sys.path.insert(0, "/run/boxwood"); from boxwood.guest.init import main; main()' boxwood.guest.init

@@ -20,9 +20,9 @@ _TOLERATED_LAG_NS = 250_000_000
 _libc = ctypes.CDLL(None, use_errno=True)
 
 
-def mount(kind: str, target: str) -> None:
+def mount(kind: str, target: str, flags: int = 0, options: str = "") -> None:
     os.makedirs(target, exist_ok=True)
-    if _libc.mount(kind.encode(), target.encode(), kind.encode(), 0, None):
+    if _libc.mount(kind.encode(), target.encode(), kind.encode(), flags, options.encode() or None):
         raise OSError(ctypes.get_errno(), f"cannot mount {target}")
 
 
@@ -44,6 +44,7 @@ class Kernel:
         self._random = os.open("/dev/urandom", os.O_RDWR)
         self._vmstat = os.open("/proc/vmstat", os.O_RDONLY)
         self._hosts = os.open("/run/hosts", os.O_WRONLY | os.O_CREAT, 0o644)
+        self._explained_oom_kills = 0
         Path("/etc/hosts").unlink(missing_ok=True)
         Path("/etc/hosts").symlink_to("/run/hosts")
 
@@ -62,4 +63,7 @@ class Kernel:
             time.clock_settime_ns(time.CLOCK_REALTIME, host_time_ns)
 
     def killed_for_memory(self) -> bool:
-        return b"\noom_kill 0\n" not in os.pread(self._vmstat, 16_384, 0)
+        """Has the kernel killed for lack of memory since this was last asked?"""
+        count = int(os.pread(self._vmstat, 16_384, 0).partition(b"\noom_kill ")[2].partition(b"\n")[0])
+        fresh, self._explained_oom_kills = count > self._explained_oom_kills, count
+        return fresh

@@ -31,15 +31,14 @@ _OPTIONS = (
 )
 
 
-def release(python: tuple[int, int] = sys.version_info[:2]) -> tuple[str, tuple[int, int]]:
-    """The release whose Python is the host's, else the nearest newer, else the newest; and that Python."""
-    version = min((each for each in _RELEASES if each >= python), default=max(_RELEASES))
-    return _RELEASES[version], version
+def release(python: tuple[int, int] = sys.version_info[:2]) -> str:
+    """The release whose Python is the host's, else the nearest newer, else the newest."""
+    return _RELEASES[min((each for each in _RELEASES if each >= python), default=max(_RELEASES))]
 
 
 def base(workspace: Workspace) -> Path:
     """A folder with `rootfs.tar`, and the packages of the kernel and of busybox."""
-    suite, _ = release()
+    suite = release()
 
     def build(folder: Path) -> None:
         command = [
@@ -56,7 +55,7 @@ def base(workspace: Workspace) -> Path:
             tools.run(f"building the Debian {suite} image", command, stdout=archive, env=workspace.build_environment())
 
     key = cache.digest(suite, _OPTIONS)
-    return cache.cached(workspace, "images", key, f"building the Debian {suite} image", build)
+    return cache.cached(workspace, "images", key, f"Image.debian(), which is Debian {suite}", build)
 
 
 def _can_unshare() -> bool:

@@ -63,9 +63,11 @@ class GuestMachine:
                 if not self.alive or time.monotonic() > deadline:
                     raise self._failure("never connected")
 
-    def await_boot(self) -> None:
+    def await_boot(self, circumstances: str) -> None:
         if Booted() not in self.control.wait(_BOOT_SECONDS):
-            raise self._failure("stopped while booting" if self.control.peer_gone else "did not boot in time")
+            raise self._failure(
+                f"{'failed to boot' if self.control.peer_gone else 'did not boot in time'} {circumstances}"
+            )
 
     def begin(self, load: Load) -> None:
         self.control.send(Begin(os.urandom(32), time.time_ns(), f"box-{secrets.token_hex(4)}"))

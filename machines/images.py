@@ -1,87 +1,110 @@
-"""Builds an image step by step, and makes a disk of it."""
+"""Builds an image step by step. Each step's result is a tar archive, cached under all the steps so far."""
 
 import ast
 import os
+import posixpath
 import shlex
+import shutil
 import ssl
 import subprocess
 import sys
+import tarfile
+import tempfile
 from pathlib import Path
-from typing import IO, Any
 
 from boxwood.actors.errors import StartFailed
-from boxwood.actors.image import Step
-from boxwood.machines import cache, debian, tools
+from boxwood.actors.image import Step, describe
+from boxwood.machines import cache, debian, initramfs, interpreter, oci, rootfs
 from boxwood.machines.workspace import Workspace
-from boxwood.transport.limits import MIB
+from boxwood.transport import archive
 
-_SCRIPT = Path(__file__).with_name("rootfs.sh")
 _CERTIFICATES = "/.build/certificates.pem"
 _PROXY_VARIABLES = ("http_proxy", "https_proxy", "no_proxy", "HTTP_PROXY", "HTTPS_PROXY", "NO_PROXY")
 _APT = "apt-get -o APT::Sandbox::User=root -o Dpkg::Use-Pty=0"
 
 
 def image(workspace: Workspace, steps: tuple[Step, ...]) -> Path:
-    """The folder whose `rootfs.tar` is the image. Each step's result is cached under all the steps so far."""
-    folder = debian.base(workspace)
-    for step in steps:
-        folder = _apply(workspace, folder, step)
+    """The folder that holds the image's archive."""
+    # Every source is read first, so that a missing one is reported before minutes of building.
+    contents = [_content(step) for step in steps]
+    folder = debian.base(workspace) if steps[0].kind == "debian" else oci.base(workspace, steps[0])
+    for count in range(2, len(steps) + 1):
+        folder = _apply(workspace, folder, steps[:count], contents[count - 1])
     return folder
 
 
-def disk(workspace: Workspace, image_folder: Path, disk_mib: int) -> Path:
-    """A sparse ext4 file that holds the image."""
+def _content(step: Step) -> object:
+    if step.kind != "copy":
+        return step
+    try:
+        return "copy", _copy_destination(step), cache.content_digest(Path(step.words[0]).expanduser())
+    except OSError as error:
+        raise StartFailed(f"the image's step {step} cannot read {error.filename}: {error.strerror}") from None
+
+
+def _copy_destination(step: Step) -> str:
+    return posixpath.normpath(archive.destination(*step.words))
+
+
+def _apply(workspace: Workspace, parent: Path, steps: tuple[Step, ...], content: object) -> Path:
+    step = steps[-1]
 
     def build(folder: Path) -> None:
-        archive = image_folder / "rootfs.tar"
-        if (image_mib := archive.stat().st_size // MIB) >= disk_mib * 0.8:
-            raise StartFailed(
-                f"the image holds {image_mib} MiB, too much for disk_mib={disk_mib}. Give the Machine a bigger disk"
+        certificates = os.environ.get("PIP_CERT") or ssl.get_default_verify_paths().cafile
+        with (folder / rootfs.ARCHIVE).open("wb") as output, tempfile.TemporaryFile(dir=folder) as kit:
+            with tarfile.open(fileobj=kit, mode="w") as packing:
+                packing.add(busybox, "busybox", filter=_executable)
+                if certificates:
+                    packing.add(os.path.realpath(certificates), "certificates.pem")
+                if step.kind == "copy":
+                    packing.add(Path(step.words[0]).expanduser().resolve(), "source")
+            kit.seek(0)
+            environment = interpreter.environment(parent) | _environment(step, trusting=bool(certificates))
+            words = [f"{key}={value}" for key, value in environment.items()]
+            arguments = ["run", str(kit.fileno()), "/.build/busybox", "env", "-i", *words, *_command(step)]
+            rootfs.run(workspace, f"the image's step {step}", parent / rootfs.ARCHIVE, output, arguments, kit.fileno())
+        if (parent / interpreter.ENVIRONMENT).exists():
+            shutil.copy(parent / interpreter.ENVIRONMENT, folder)
+
+    busybox = initramfs.kernel(workspace) / "busybox"  # An image need have no tools of its own.
+    return cache.cached(workspace, "images", cache.digest(parent.name, content), describe(steps), build)
+
+
+def _executable(file: tarfile.TarInfo) -> tarfile.TarInfo:
+    file.mode = 0o755
+    return file
+
+
+def _command(step: Step) -> list[str]:
+    match step.kind:
+        case "pip":
+            options = ["--no-cache-dir", "--disable-pip-version-check", "--progress-bar=off"]
+            return ["python3", "-m", "pip", "install", *options, *step.words]
+        case "apt":
+            script = (
+                "printf '#!/bin/sh\\nexit 101\\n' > /usr/sbin/policy-rc.d; chmod +x /usr/sbin/policy-rc.d; "
+                f"{_APT} update; {_APT} install --yes --no-install-recommends {shlex.join(step.words)}; "
+                "apt-get clean; rm -rf /usr/sbin/policy-rc.d /var/lib/apt/lists/*"
             )
-        with (folder / "disk.raw").open("wb") as output:
-            os.fchmod(output.fileno(), 0o666)  # mke2fs opens it anew, as the namespace's root.
-            _in_rootfs(workspace, "making the disk", archive, output, ["disk", str(disk_mib)])
-
-    key = cache.digest(image_folder.name, disk_mib)
-    return cache.cached(workspace, "disks", key, f"making a {disk_mib} MiB disk", build) / "disk.raw"
-
-
-def _apply(workspace: Workspace, parent: Path, step: Step) -> Path:
-    def build(folder: Path) -> None:
-        certificates = os.environ.get("PIP_CERT") or ssl.get_default_verify_paths().cafile or os.devnull
-        with (folder / "rootfs.tar").open("wb") as output, open(certificates, "rb") as trusted:
-            environment = [f"{key}={value}" for key, value in _environment(step, trusted.name).items()]
-            arguments = ["run", str(trusted.fileno()), "env", "-i", *environment, "sh", "-ec", _command(step)]
-            _in_rootfs(
-                workspace, f"the image's step {step}", parent / "rootfs.tar", output, arguments, trusted.fileno()
-            )
-
-    return cache.cached(workspace, "images", cache.digest(parent.name, step), f"adding {step} to the image", build)
+            return ["/bin/sh", "-ec", script]
+        case "copy":  # Inside the image, so that its links lead where they will in the guest.
+            script = 'b=/.build/busybox; $b mkdir -p "$2"; $b cp -aT /.build/source "$1"'
+            destination = _copy_destination(step)
+            return ["/.build/busybox", "sh", "-ec", script, "sh", destination, posixpath.dirname(destination)]
+        case _:
+            return ["/bin/sh", "-c", *step.words]
 
 
-def _command(step: Step) -> str:
-    words = shlex.join(step.words)
-    if step.kind == "pip":
-        return f"python3 -m pip install --no-cache-dir --disable-pip-version-check --progress-bar off {words}"
-    return (
-        "printf '#!/bin/sh\\nexit 101\\n' > /usr/sbin/policy-rc.d; chmod +x /usr/sbin/policy-rc.d; "
-        f"{_APT} update --error-on=any; {_APT} install --yes --no-install-recommends {words}; "
-        "apt-get clean; rm -rf /usr/sbin/policy-rc.d /var/lib/apt/lists/*"
-    )
-
-
-def _environment(step: Step, certificates: str) -> dict[str, str]:
+def _environment(step: Step, *, trusting: bool) -> dict[str, str]:
     """A step reaches package indexes the way the host does."""
     environment = {
-        "PATH": "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin",
-        "HOME": "/root",
-        "LANG": "C.UTF-8",
+        "PIP_BREAK_SYSTEM_PACKAGES": "1",
         "DEBIAN_FRONTEND": "noninteractive",
         **{key: os.environ[key] for key in _PROXY_VARIABLES if key in os.environ},
     }
-    if certificates != os.devnull:
+    if trusting:
         environment |= dict.fromkeys(["PIP_CERT", "SSL_CERT_FILE"], _CERTIFICATES)
-    if step.kind == "pip":
+    if step.kind in ("pip", "run"):
         listing = subprocess.run([sys.executable, "-m", "pip", "config", "list"], capture_output=True, text=True)
         # Sorted in reverse, the environment's settings come after those of the files, and so win.
         for line in sorted(listing.stdout.splitlines(), reverse=True):
@@ -96,14 +119,3 @@ def _environment(step: Step, certificates: str) -> dict[str, str]:
                 if remote:
                     environment[f"PIP_{option.upper().replace('-', '_')}"] = " ".join(remote)
     return environment
-
-
-def _in_rootfs(
-    workspace: Workspace, what: str, archive: Path, output: IO[Any], arguments: list[str], *pass_fds: int
-) -> None:
-    # The script goes as text, since the namespace's root may not be able to read the user's files.
-    command = ["bash", "-c", _SCRIPT.read_text(), "rootfs.sh", *arguments]
-    if os.geteuid():
-        command = ["mmdebstrap", "--unshare-helper", *command]
-    with archive.open("rb") as source:
-        tools.run(what, command, stdin=source, stdout=output, env=workspace.build_environment(), pass_fds=pass_fds)

@@ -11,14 +11,17 @@ import zipfile
 from collections.abc import Iterator
 from pathlib import Path, PurePosixPath
 
+import msgspec
+
 from boxwood.actors.errors import StartFailed
 from boxwood.machines import cache, debian, tools
+from boxwood.machines.interpreter import Python
 from boxwood.machines.workspace import Workspace
 
 _PACKAGE = Path(__file__).parent.parent
 # `import boxwood` in a guest needs these. The folders inside them are the host's alone.
-_RUNTIME_FOLDERS = (".", "actors", "guest", "supervisors", "transport")
-_DRIVERS = ("virtio_mmio", "virtio_blk", "virtio_console", "ext4")
+_RUNTIME_FOLDERS = (".", "actors", "agents", "guest", "supervisors", "transport")
+_DRIVERS = ("virtio_mmio", "virtio_blk", "virtio_console", "ext4", "fuse")
 
 
 def kernel(workspace: Workspace) -> Path:
@@ -51,30 +54,35 @@ def kernel(workspace: Workspace) -> Path:
         for number, (name, content) in enumerate(ordered.items()):
             (folder / f"{number:02}-{name}.ko").write_bytes(content)
 
-    return cache.cached(workspace, "kernels", cache.digest(base.name, _DRIVERS), "unpacking the kernel", build)
+    return cache.cached(workspace, "kernels", cache.digest(base.name, _DRIVERS), "the kernel", build)
 
 
-def msgspec_wheel(workspace: Workspace, python: tuple[int, int]) -> Path:
+def msgspec_wheel(workspace: Workspace, python: Python) -> Path:
     """The host's version of msgspec, built for the guest's Python."""
-    version, dotted = importlib.metadata.version("msgspec"), "{}.{}".format(*python)
+    version, dotted = importlib.metadata.version("msgspec"), python.version
 
     def build(folder: Path) -> None:
-        platforms = [f"--platform={tag}_x86_64" for tag in ("manylinux2014", "manylinux_2_28")]
+        tags = ("musllinux_1_1", "musllinux_1_2") if python.musl else ("manylinux2014", "manylinux_2_28")
+        platforms = [f"--platform={tag}_x86_64" for tag in tags]
         command = [sys.executable, "-m", "pip", "download", "--no-deps", "--only-binary=:all:", *platforms]
         command += [f"--python-version={dotted}", f"--dest={folder}", f"msgspec=={version}"]
         tools.run(f"fetching msgspec {version} for Python {dotted}", command)
 
-    folder = cache.cached(workspace, "wheels", cache.digest(version, python), "fetching msgspec for the guest", build)
-    return next(folder.glob("*.whl"))
+    key = cache.digest(version, dotted, python.musl)
+    return next(cache.cached(workspace, "wheels", key, f"msgspec for Python {dotted}", build).glob("*.whl"))
 
 
-def runtime_files() -> dict[str, bytes]:
+def runtime_files(python: Python) -> dict[str, bytes]:
     files = {
         f"runtime/boxwood/{path.relative_to(_PACKAGE)}": path.read_bytes()
         for folder in _RUNTIME_FOLDERS
         for path in (_PACKAGE / folder).glob("*.py")
     }
-    return files | {"init": (_PACKAGE / "guest" / "initramfs.sh").read_bytes()}
+    return files | {
+        "init": (_PACKAGE / "guest" / "initramfs.sh").read_bytes(),
+        "python": python.path.encode(),
+        "runtime/environment.json": msgspec.json.encode(python.env),
+    }
 
 
 def write(target: Path, kernel_folder: Path, wheel: Path, runtime: dict[str, bytes]) -> None:

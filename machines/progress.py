@@ -21,7 +21,9 @@ _current = _Current()
 
 
 def say(text: str) -> None:
-    Console(stderr=True).print(f"boxwood: {text}", markup=False, highlight=False, emoji=False, soft_wrap=True)
+    Console(stderr=True).print(
+        f"boxwood: {printable(text)}", markup=False, highlight=False, emoji=False, soft_wrap=True
+    )
 
 
 @contextmanager

@@ -73,6 +73,10 @@ def to_build() -> list[Requirement]:
     return needs
 
 
+def for_oci() -> list[Requirement]:
+    return [_program("skopeo", "skopeo"), _program("umoci", "umoci")]
+
+
 def remedies(needs: list[Requirement]) -> list[str]:
     missing = [need for need in needs if not need.met]
     commands = [need.remedy for need in missing if need.remedy]
@@ -85,11 +89,9 @@ def remedies(needs: list[Requirement]) -> list[str]:
     return commands
 
 
-def insist(needs: list[Requirement]) -> None:
+def insist(needs: list[Requirement], otherwise: str = "boxes cannot run in VMs") -> None:
     if missing := [need.what for need in needs if not need.met]:
-        raise StartFailed(
-            f"boxes cannot run in VMs here without {', '.join(missing)}. To mend that: {'; '.join(remedies(needs))}"
-        )
+        raise StartFailed(f"{otherwise} here without {', '.join(missing)}. To mend that: {'; '.join(remedies(needs))}")
 
 
 def _program(name: str, package: str) -> Requirement:

@@ -2,14 +2,29 @@
 # Unpacks the tar archive on standard input, and then, as root of a namespace of its own:
 #   rootfs.sh disk MIB        makes standard output, a file, into an ext4 disk that holds it;
 #   rootfs.sh run FD CMD...   runs CMD inside it and writes it out as a tar archive.
-#                             FD holds the host's certificates, which the command may use.
+#                             FD holds another archive, which the command finds in /.build;
+#   rootfs.sh oci             takes it for an OCI layout, and writes out the files of its image.
 set -eu
-root=$(mktemp -d "${TMPDIR:-/tmp}/boxwood-root.XXXXXX")
-trap 'rm -rf --one-file-system "$root"' EXIT
+private=$(mktemp -d "${TMPDIR:-/tmp}/root.XXXXXX") # No other user may reach the image's setuid files.
+trap 'rm -rf --one-file-system "$private"' EXIT
+root=$private/root
+mkdir "$root"
 trap 'exit 1' INT TERM HUP PIPE
 tar --extract --numeric-owner --same-permissions --exclude='./dev/*' --directory "$root"
+if [ "$1" = oci ]; then
+    umoci raw unpack --image "$root:image" "$root/rootfs" >&2
+    tar --create --numeric-owner --exclude='./dev/*' --directory "$root/rootfs" .
+    exit
+fi
 chmod 755 "$root"
-mkdir -p "$root/dev" "$root/proc" "$root/run" "$root/sys" "$root/root" "$root/etc"
+for folder in dev etc proc root run sys tmp; do
+    if [ -L "$root/$folder" ]; then # What is written there below would land on the host.
+        echo "the image's /$folder is a symbolic link; it must be a folder" >&2
+        exit 1
+    fi
+    mkdir -p "$root/$folder"
+done
+chmod 1777 "$root/tmp"
 
 case $1 in
 disk)
@@ -17,8 +32,8 @@ disk)
     mke2fs -q -F -t ext4 -m 0 -E lazy_itable_init=0,lazy_journal_init=0 -d "$root" /proc/self/fd/3 "$2M" 3>&1 >&2
     ;;
 run)
-    mkdir -m 700 "$root/.build"
-    cat <&"$2" >"$root/.build/certificates.pem"
+    mkdir -m 755 "$root/.build"
+    tar --extract --no-same-owner --same-permissions --directory "$root/.build" <&"$2"
     shift 2
     rm -f "$root/etc/resolv.conf" "$root/etc/hosts"
     for file in /etc/resolv.conf /etc/hosts; do

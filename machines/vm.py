@@ -13,12 +13,12 @@ import zmq
 from boxwood.actors.errors import StartFailed
 from boxwood.actors.host.backend import Hardware, Spec
 from boxwood.actors.host.journal import log
+from boxwood.actors.image import describe
 from boxwood.machines import (
     cache,
-    debian,
+    disks,
     domain,
     hypervisor,
-    images,
     initramfs,
     progress,
     requirements,
@@ -70,10 +70,10 @@ class VmFactory:
         if hardware in self._templates:
             return
         workspace = self._workspace
-        base_disk = images.disk(workspace, images.image(workspace, hardware.image), hardware.disk_mib)
+        base_disk, python = disks.disk(workspace, hardware.image, hardware.disk_mib)
         kernel = initramfs.kernel(workspace)
-        wheel = initramfs.msgspec_wheel(workspace, debian.release()[1])
-        runtime = initramfs.runtime_files()
+        wheel = initramfs.msgspec_wheel(workspace, python)
+        runtime = initramfs.runtime_files(python)
 
         def build(folder: Path) -> None:
             initramfs.write(folder / "initramfs", kernel, wheel, runtime)
@@ -92,15 +92,11 @@ class VmFactory:
             (folder / "initramfs").chmod(0o644)
             self._freeze(_Template(hardware, kernel / "vmlinuz", base_disk, folder))
 
-        ingredients = (
-            base_disk.parent.name,
-            kernel.name,
-            wheel.name,
-            runtime,
-            Path(domain.__file__).read_bytes(),
-        )
+        sources = [Path(file).read_bytes() for file in (__file__, domain.__file__)]
+        ingredients = (cache.identity(base_disk.parent), cache.identity(kernel), wheel.name, runtime, sources)
         key = cache.digest(hardware.memory_mib, hardware.cpus, hypervisor.fingerprint(), *ingredients)
-        folder = cache.cached(workspace, "templates", key, "booting a machine to use as a template", build)
+        what = f"a template with memory_mib={hardware.memory_mib}, cpus={hardware.cpus} of {describe(hardware.image)}"
+        folder = cache.cached(workspace, "templates", key, what, build)
         self._templates[hardware] = _Template(hardware, kernel / "vmlinuz", base_disk, folder)
 
     def make(self, spec: Spec, *, cold: bool = False) -> GuestMachine:
@@ -174,7 +170,7 @@ class VmFactory:
             if mode == "copy":
                 keeper.do(Thaw(described.name, relative(template.folder / "state")))
             else:
-                machine.await_boot()
+                machine.await_boot(f"with memory_mib={template.hardware.memory_mib}")
         except BaseException:
             machine.close()
             raise

@@ -31,7 +31,7 @@ class Workspace:
             cache.mkdir(parents=True, exist_ok=True)
             cache.chmod(0o700)
             runs = make_open_dir(make_open_dir(self.base) / "run")
-            with filelock.FileLock(self.base / "run.lock"):
+            with self.locked():
                 for other in runs.iterdir():
                     _remove_if_abandoned(other)
                 make_open_dir(self.path)
@@ -40,6 +40,19 @@ class Workspace:
             self._fd = os.open(self.base, os.O_RDONLY | os.O_DIRECTORY)
         except OSError as error:
             raise StartFailed(f"cannot use {cache} as the cache: {error}. Set BOXWOOD_HOME to another folder") from None
+
+    def locked(self) -> filelock.BaseFileLock:
+        """Held to add or remove a workspace, and to claim or prune a cached folder."""
+        return filelock.FileLock(self.base / "run.lock")
+
+    def use(self, cached: Path) -> None:
+        """Keep a cached folder from being pruned while this system runs."""
+        with self.locked(), (self.path / "uses").open("a") as uses:
+            print(self.relative(cached), file=uses)
+
+    def in_use(self) -> set[Path]:
+        """What any running system uses. Call it under `locked`."""
+        return {self.base / line for uses in self.base.glob("run/*/uses") for line in uses.read_text().splitlines()}
 
     def new_folder(self, prefix: str) -> Path:
         return make_open_dir(self.path / f"{prefix}-{secrets.token_hex(4)}")
@@ -65,7 +78,7 @@ class Workspace:
         return f"/proc/{os.getpid()}/fd/{self._fd}/{self.relative(path)}"
 
     def close(self) -> None:
-        with suppress(OSError), filelock.FileLock(self.base / "run.lock"):
+        with suppress(OSError), self.locked():
             self._lock.release()
             _remove_if_abandoned(self.path)
         os.close(self._fd)

@@ -130,6 +130,9 @@ class Pool(WorkerDeclaration):
         super()._check()
         checks.count("size", self.size, minimum=1, maximum=MAX_POOL_SIZE)
         checks.name("a member's name", member_names(self)[-1])
+        machine = self.machine or getattr(self.cls, "machine", None)
+        if self.size > 1 and isinstance(machine, Machine) and machine.network and machine.network.ports:
+            raise ValueError(f"its {self.size} members cannot all publish the ports {machine.network.ports}")
         if self.max_messages is not None:
             checks.count("max_messages", self.max_messages, minimum=1)
 

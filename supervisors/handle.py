@@ -41,7 +41,7 @@ class SupervisorHandle:
             raise TypeError(f"child must be a Child, a Pool or a Supervisor, not {child!r}")
         self._runtime.nursery.prepare(child)
         self._command(lambda cell: cell.start_child(child, exist_ok))
-        return Ref(self._runtime.session, child.name)
+        return self._runtime.session.ref(child.name)
 
     def stop_child(self, name: str) -> None:
         """Stop a child in order and keep it down. It stays listed, unless it is temporary."""

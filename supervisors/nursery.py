@@ -21,6 +21,7 @@ from boxwood.actors.image import steps_of
 from boxwood.actors.message import encode
 from boxwood.machines.backend import LocalBackend
 from boxwood.machines.cache import digest
+from boxwood.machines.services.offer import Offer
 from boxwood.supervisors.declarations import Child, Declaration, Pool, Supervisor, member_names, walk
 from boxwood.transport.frames import Load, Start
 
@@ -62,20 +63,20 @@ class Nursery:
         self._backend: Backend | None = None  # A tree with no box needs no QEMU.
         # Source is read once, so a restart runs the same code as the start, whatever was edited since.
         self._code: dict[object, tuple[Load, str]] = {}
-        self._specs: weakref.WeakKeyDictionary[Child | Pool, Spec] = weakref.WeakKeyDictionary()
+        self._specs: weakref.WeakKeyDictionary[Child | Pool, tuple[Spec, Offer | None]] = weakref.WeakKeyDictionary()
 
     def prepare(self, declaration: Declaration) -> None:
         """Do the slow work for every box in it, on the caller's thread and under no start_timeout."""
         specs = {each: self._spec(each, each.cls) for each in _boxes(declaration) if each not in self._specs}
-        for each, spec in specs.items():
+        for each, (spec, offer) in specs.items():
             self._open_backend().prepare(spec)
-            self._specs[each] = spec
+            self._specs[each] = (spec, offer)
 
     def reserve(self, declaration: Declaration) -> None:
         """Begin all of its machines side by side. Their hooks still run in order."""
         counts = [(each, each.size if isinstance(each, Pool) else 1) for each in _boxes(declaration)]
         if counts:
-            self._open_backend().reserve([self._specs[each] for each, count in counts for _ in range(count)])
+            self._open_backend().reserve([self._specs[each][0] for each, count in counts for _ in range(count)])
 
     def worker(self, declaration: Child | Pool, address: Address) -> Worker:
         cls, office = declaration.cls, self.office
@@ -87,9 +88,9 @@ class Nursery:
             declaration.max_messages if isinstance(declaration, Pool) else None,
         )
         if issubclass(cls, Box):
-            spec, backend = self._specs[declaration], self._open_backend()
+            (spec, offer), backend = self._specs[declaration], self._open_backend()
             start = Start(address.name, cls.__qualname__, encode((declaration.args, declaration.kwargs)))
-            return BoxCell(office, address, terms, lambda: backend.launch(spec), start)
+            return BoxCell(office, address, terms, lambda: backend.launch(spec), start, offer)
         if not issubclass(cls, Actor):
             cls = pykka_child.adapt(cls, office, address)
         return ThreadCell(office, address, terms, cls, declaration.args, declaration.kwargs or {}, self._system)
@@ -107,7 +108,7 @@ class Nursery:
             self._backend = self._backend or LocalBackend(self._isolation)
             return self._backend
 
-    def _spec(self, declaration: Child | Pool, cls: type[Box]) -> Spec:
+    def _spec(self, declaration: Child | Pool, cls: type[Box]) -> tuple[Spec, Offer | None]:
         machine = declaration.machine or cls.machine
         key = (cls.__module__, machine.source)
         if key not in self._code:
@@ -115,8 +116,13 @@ class Nursery:
             self._code[key] = (code, digest(code))
         code, code_id = self._code[key]
         hardware = Hardware(steps_of(machine.image), machine.memory_mib, machine.cpus, machine.disk_mib)
-        env = dict(machine.env or {})
-        return Spec(hardware, msgspec.structs.replace(code, env=env), digest(hardware, code_id, env))
+        offer = Offer(declaration.name, machine) if self._isolation == "vm" else None
+        if offer is None and (machine.mounts or machine.secrets):
+            raise StartFailed(f"{declaration.name} has mounts or secrets, which need a VM, not process isolation")
+        env = dict(offer.env if offer else machine.env or {})
+        after_start = bool(offer and (offer.mounts or offer.serve_proxy))
+        load = msgspec.structs.replace(code, env=env, after_start=after_start)
+        return Spec(hardware, load, digest(hardware, code_id, env, after_start)), offer
 
 
 def _boxes(declaration: Declaration) -> list[Child | Pool]:

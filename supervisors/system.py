@@ -8,12 +8,12 @@ from __future__ import annotations
 import asyncio
 import os
 from pathlib import Path
-from typing import TYPE_CHECKING, Literal, Self
+from typing import TYPE_CHECKING, Literal, Self, cast
 
 from boxwood.actors import checks, futures, location
+from boxwood.actors.box_ref import BoxRef
 from boxwood.actors.errors import BoxwoodError
 from boxwood.actors.message import encode
-from boxwood.actors.ref import Ref
 from boxwood.supervisors.declarations import Supervisor
 from boxwood.supervisors.status import Status, status_of
 from boxwood.transport.exit import Exit
@@ -61,10 +61,10 @@ class System:
         self._runtime = Runtime(tree, isolation, None if state_dir is None else Path(state_dir).expanduser(), self)
         self._started = futures.resolved(None)
 
-    def ref(self, name: str) -> Ref:
-        """An address. Whether anyone has the name shows when it is used."""
+    def ref(self, name: str) -> BoxRef:
+        """An address: for a host actor or a pool, just a `Ref`. Whether anyone has the name shows when it is used."""
         self._await_start()
-        return Ref(self._runtime.session, name)
+        return cast(BoxRef, self._runtime.session.ref(name))
 
     def publish(self, topic: str, data: object = None) -> None:
         self._await_start()

@@ -90,3 +90,10 @@ def trace():
     logging.getLogger("boxwood").addHandler(trace)
     yield trace
     logging.getLogger("boxwood").removeHandler(trace)
+
+
+@pytest.fixture(scope="module")
+def box():
+    """One sandbox for a whole file of tests."""
+    with boxwood.sandbox() as box:
+        yield box

@@ -56,7 +56,7 @@ def local_box():
         (lambda: Backoff(2, 1), ValueError, "maximum must be at least initial (2), not 1"),
         (lambda: Machine(memory_mib=16), ValueError, "memory_mib must be at least 128, not 16"),
         (lambda: Machine(image="debian"), TypeError, "image must be an Image, not 'debian'"),
-        (lambda: Machine(env={"N": 1}), TypeError, "env['N'] must be a str, not 1"),
+        (lambda: Machine(env={"N": 1}), TypeError, "env['N'] must be a str, not int"),
         (lambda: Machine(source="app.py"), TypeError, "source must be a list or tuple"),
         (lambda: Image.debian().apt("jq; rm -rf /"), ValueError, "not the name of a Debian package"),
         (lambda: Image.debian().pip("--index-url=x"), ValueError, "is an option"),

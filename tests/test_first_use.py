@@ -16,7 +16,7 @@ def test_an_interrupted_build_leaves_no_half_image_and_two_programs_then_share_o
     home = tmp_path / ("a home, with <odd> 'characters' & a name too long for a socket " + "x" * 60)
     command = [*BOXWOOD, "run", EXAMPLES / "pipeline.py"]
     with programs.running(*command, BOXWOOD_HOME=str(home)) as program:
-        programs.read_until(program, "building the Debian")
+        programs.read_until(program, "preparing Image.debian()")
         while len(builders := programs.descendants(program.pid)) < 7:  # Until apt is at work.
             assert program.poll() is None
     assert programs.survivors(builders, 30) == []

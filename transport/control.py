@@ -1,10 +1,19 @@
-"""The frames on a box's control link, between its cell and its control agent."""
+"""The frames on a box's control link, between its cell and its control agent.
 
-from typing import Annotated
+Besides the heartbeat, the link carries jobs: commands, file transfers, mounts and connections.
+A job's bytes move in lanes, which lanes.py pumps. The host numbers its jobs upwards from 1, and
+the guest its connections downwards from -1.
+"""
+
+from typing import Annotated, Literal
 
 import msgspec
 
 from boxwood.transport.framing import Frame
+
+INPUT, OUTPUT, ERRORS = 0, 1, 2
+PROXY_PORT = 3128
+CERTIFICATES_PATH = "/etc/ssl/certs/ca-certificates.crt"
 
 
 class Begin(Frame):
@@ -19,7 +28,73 @@ class Ping(Frame):
     time_ns: int
 
 
-ToAgent = Begin | Ping
+class Equip(Frame):
+    """Listen for connections to the host's proxy, and trust its certificate, if it has one."""
+
+    job: int
+    certificate: bytes
+
+
+class Run(Frame):
+    job: int
+    argv: list[str]
+    env: dict[str, str]
+    cwd: str | None
+    user: str | int | None
+    #: Rows and columns, to run it on a terminal.
+    terminal: tuple[int, int] | None
+
+
+class Transfer(Frame):
+    """Move a file's bytes, or a tree of files as archive.py encodes it."""
+
+    job: int
+    kind: Literal["read", "write", "download", "upload"]
+    path: str
+
+
+class MountAt(Frame):
+    """Mount a filesystem whose FUSE requests go to the host. `Ended` says that it is mounted."""
+
+    job: int
+    path: str
+    read_only: bool
+
+
+class Dial(Frame):
+    """Connect to a port on the guest's loopback."""
+
+    job: int
+    port: int
+
+
+class Kill(Frame):
+    job: int
+
+
+class Resize(Frame):
+    job: int
+    terminal: tuple[int, int]
+
+
+class Data(Frame):
+    """Empty at the lane's end."""
+
+    job: int
+    lane: int
+    data: bytes
+
+
+class Ack(Frame):
+    """So many more bytes may be sent; or with 0, nobody reads this lane any more."""
+
+    job: int
+    lane: int
+    size: Annotated[int, msgspec.Meta(ge=0)]
+
+
+Job = Equip | Run | Transfer | MountAt | Dial
+ToAgent = Begin | Ping | Job | Kill | Resize | Data | Ack
 
 
 class Booted(Frame):
@@ -31,7 +106,7 @@ class Pong(Frame):
 
 
 class Output(Frame):
-    data: bytes
+    data: Annotated[bytes, msgspec.Meta(min_length=1)]
 
 
 class Exited(Frame):
@@ -42,4 +117,17 @@ class Exited(Frame):
     out_of_memory: bool = False
 
 
-FromAgent = Booted | Pong | Output | Exited
+class Ended(Frame):
+    """A job's process is over. For anything but `Run`, the status is 0 or an errno."""
+
+    job: int
+    status: Annotated[int, msgspec.Meta(ge=-64, le=255)]
+
+
+class Connected(Frame):
+    """A program in the guest has connected to the proxy's port."""
+
+    job: Annotated[int, msgspec.Meta(lt=0)]
+
+
+FromAgent = Booted | Pong | Output | Exited | Ended | Connected | Data | Ack

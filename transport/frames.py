@@ -24,6 +24,8 @@ class Load(Frame):
     module: str
     script: str | None
     env: dict[str, str]
+    # The module's top level may use mounts or the network, which are there only from `Start`.
+    after_start: bool = False
 
 
 class Start(Frame):

@@ -36,8 +36,16 @@ class Unpacker(Generic[F]):
         self._max_frame_bytes = max_frame_bytes
         self._buffer = bytearray()
 
-    def feed(self, data: bytes) -> None:
+    def feed(self, data: bytes | memoryview) -> None:
         self._buffer += data
+
+    @property
+    def missing(self) -> int:
+        """How many more bytes the frame in progress is known to need."""
+        if len(self._buffer) < HEADER.size:
+            return 0
+        size: int = HEADER.unpack_from(self._buffer)[0]
+        return HEADER.size + size - len(self._buffer)
 
     def pop(self) -> F | None:
         """The next whole frame, if there is one. Raises `ProtocolError`."""

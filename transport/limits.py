@@ -13,3 +13,5 @@ MAX_NAME_CHARS = 255
 MAX_TEXT_CHARS = 32_000
 # Requests that one box may have waiting for the host's answer.
 MAX_OPEN_CALLS = 1_000
+# Values in one payload from a box. See census.py.
+MAX_VALUES = 1_000_000

@@ -14,11 +14,14 @@ from typing import Any, Generic, TypeVar
 
 import zmq
 
-from boxwood.transport.framing import Frame, Unpacker, pack
+from boxwood.transport.framing import Frame, ProtocolError, Unpacker, pack
 
 # libzmq reads 8 KiB at a time, so a peer that is not read from waits after 512 KiB.
 _QUEUED_READS = 64
 _QUEUED_WRITES = 16
+_PIECE_BYTES = 256 * 1024
+# Far more than a peer that keeps to the protocol can be owed.
+_MAX_UNSENT_PIECES = 10_000
 _FIRST_PART = int(zmq.DONTWAIT | zmq.SNDMORE)
 _DONTWAIT = int(zmq.DONTWAIT)
 
@@ -33,17 +36,14 @@ class Link(Generic[F]):
         self.peer_gone = False
         self._peer = b""
         self._unpacker: Unpacker[F] = Unpacker(types, max_frame_bytes)
-        self._unsent: deque[bytearray] = deque()
+        self._unsent: deque[memoryview] = deque()
+        #: While there are any, call `flush` on a timer: `POLLOUT` is always true of this kind of socket.
+        self.unsent_bytes = 0
         self.socket: zmq.Socket[bytes] = context.socket(zmq.STREAM)
         self.socket.linger = 0
         self.socket.rcvhwm = _QUEUED_READS
         self.socket.sndhwm = _QUEUED_WRITES
         self.socket.bind(f"ipc://{path}")
-
-    @property
-    def backed_up(self) -> bool:
-        """Frames wait for the peer to read. `POLLOUT` is no help on this socket: `flush` on a timer."""
-        return bool(self._unsent)
 
     def accept(self, timeout: float) -> bool:
         """Wait for the peer to connect, then close the door behind it."""
@@ -55,9 +55,13 @@ class Link(Generic[F]):
         return True
 
     def send(self, frame: Frame) -> None:
-        """Queue a frame. Never blocks."""
-        self._unsent.append(pack(frame))
+        """Queue a frame. Never blocks. Raises `ProtocolError` if the peer keeps asking and never reads."""
+        data = memoryview(pack(frame))
+        self.unsent_bytes += len(data)
+        self._unsent += (data[start : start + _PIECE_BYTES] for start in range(0, len(data), _PIECE_BYTES))
         self.flush()
+        if len(self._unsent) > _MAX_UNSENT_PIECES:
+            raise ProtocolError("it does not read what it is sent")
 
     def flush(self) -> None:
         while self._unsent:
@@ -69,11 +73,14 @@ class Link(Generic[F]):
                 if error.errno != zmq.EHOSTUNREACH:
                     raise
                 self._unsent.clear()  # `receive` will find that the peer has gone.
+                self.unsent_bytes = 0
                 return
+            self.unsent_bytes -= len(self._unsent[0])
             self.socket.send(self._unsent.popleft(), _DONTWAIT, copy=False)
 
     def receive(self) -> Iterator[F]:
         """The frames that have arrived, in a bounded amount of work. Raises `ProtocolError`."""
+        yield from iter(self._unpacker.pop, None)  # What was left when the caller last stopped early.
         for _ in range(_QUEUED_READS):
             try:
                 peer = self.socket.recv(_DONTWAIT)

@@ -6,7 +6,9 @@ from typing import Any, Generic, TypeVar
 
 from boxwood.transport.framing import Frame, Unpacker, pack
 
-_READ_BYTES = 64 * 1024
+# A virtio port gives one page to a read, but a page for each buffer to a readv.
+_PAGE_BYTES = 4096
+_PAGES = 32
 
 F = TypeVar("F")
 
@@ -17,6 +19,8 @@ class Stream(Generic[F]):
     def __init__(self, fd: int, types: Any, max_frame_bytes: int) -> None:
         self.fd = fd
         self._unpacker: Unpacker[F] = Unpacker(types, max_frame_bytes)
+        self._buffer = memoryview(bytearray(_PAGES * _PAGE_BYTES))
+        self._pages = [self._buffer[n * _PAGE_BYTES : (n + 1) * _PAGE_BYTES] for n in range(_PAGES)]
         self._sending = threading.Lock()
 
     def send(self, frame: Frame) -> None:
@@ -37,10 +41,11 @@ class Stream(Generic[F]):
         return list(iter(self._unpacker.pop, None))
 
     def _read(self) -> None:
+        pages = self._unpacker.missing // _PAGE_BYTES  # No more than are sure to come, or it would block.
         try:
-            data = os.read(self.fd, _READ_BYTES)
+            size = os.readv(self.fd, self._pages[:pages] if pages else [self._buffer])
         except ConnectionResetError:
-            data = b""
-        if not data:
+            size = 0
+        if not size:
             raise EOFError
-        self._unpacker.feed(data)
+        self._unpacker.feed(self._buffer[:size])

@@ -3,9 +3,11 @@
 from __future__ import annotations
 
 from collections.abc import Callable
+from concurrent.futures import Future
 from typing import TYPE_CHECKING, Literal
 
 from boxwood.actors.allow import Allow
+from boxwood.actors.host.box_output import OutputQuota
 from boxwood.actors.host.mailbox import Letter, Mailbox
 from boxwood.transport.exit import Exit
 
@@ -41,6 +43,9 @@ class Address:
         self.dead_letters = 0
         #: Monitors and links, each called once with the next exit.
         self.watchers: dict[Callable[[Exit], None], None] = {}
+        #: Callers who wait for its next start.
+        self.awaited: list[Future[Cell]] = []
+        self.output_quota = OutputQuota()
         #: The ask that this actor's hook is waiting for, and whom it went to.
         self.blocked_on: tuple[Address, Letter] | None = None
 

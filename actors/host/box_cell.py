@@ -7,26 +7,26 @@ import time
 from collections.abc import Callable
 from concurrent.futures import Future
 from contextlib import suppress
-from typing import Any
 
 import msgspec
 import zmq
 
-from boxwood.actors.errors import ActorCrashed, BoxwoodError
+from boxwood.actors.errors import BoxwoodError
 from boxwood.actors.host.address import Address
 from boxwood.actors.host.backend import Incarnation, discard
+from boxwood.actors.host.box_calls import BoxCalls, screen
+from boxwood.actors.host.box_output import BoxOutput
 from boxwood.actors.host.console import Console
-from boxwood.actors.host.journal import Lines, log_output
+from boxwood.actors.host.guest_jobs import GuestJobs, Services
 from boxwood.actors.host.office import Office
 from boxwood.actors.host.polling_inbox import PollingInbox
 from boxwood.actors.host.pykka_runtime import Action, Inbox
 from boxwood.actors.host.timers import Timer
 from boxwood.actors.host.worker import Terms, Worker
-from boxwood.transport.control import Exited, Output, Ping
+from boxwood.transport.control import Ack, Booted, Connected, Data, Ended, Exited, Output, Ping, Pong
 from boxwood.transport.exit import Exit
-from boxwood.transport.frames import Call, Done, Failure, Finished, FromActor, Ready, Result, Start, Stop
-from boxwood.transport.framing import ProtocolError
-from boxwood.transport.limits import MAX_OPEN_CALLS
+from boxwood.transport.frames import Call, Done, Finished, FromActor, Ready, Start, Stop
+from boxwood.transport.framing import Frame, ProtocolError
 
 HEARTBEAT_SECONDS = 1.0
 # Counted in beats, not on the clock: a host that was suspended has not missed any.
@@ -47,6 +47,7 @@ class BoxCell(Worker):
         terms: Terms,
         launch: Callable[[], Future[Incarnation]],
         start: Start,
+        services: Services | None,
     ) -> None:
         self._inbox = PollingInbox()
         super().__init__(office, address, terms)
@@ -54,11 +55,16 @@ class BoxCell(Worker):
         self._start = start
         self._attached = False
         self._busy = True
-        self._open_calls = 0
+        self._services = services
+        self._jobs: GuestJobs | None = None
+        self._calls = BoxCalls(self.session, self.post, self._send, lambda: self._machine.mailbox.unsent_bytes)
+        self._paused = False
+        self._pongs_owed = 0
+        self._may_say_booted = True
         self._missed_beats = 0
         self._next_beat: Timer | None = None
         self._retrying = False
-        self._output = Lines()
+        self._output = BoxOutput(address.name, address.output_quota)
         self._console = Console()
         # An orderly end is told on both links, in no set order: `Finished` says how, and `Exited`
         # comes after the last of the output.
@@ -89,8 +95,17 @@ class BoxCell(Worker):
     def on_receive(self, message: Action) -> None:
         try:
             message()
+            if self._paused and not self._calls.saturated and not self.exit:
+                self._paused = False
+                self._inbox.watch(self._machine.mailbox.socket, self._read_mailbox)
+                self.post(self._read_mailbox)
         except ProtocolError as error:
             self._conclude(Exit("protocol", 1, str(error)))
+
+    def release(self, exit: Exit) -> None:
+        if self._jobs:
+            self._jobs.close(exit)
+        super().release(exit)
 
     def on_last(self) -> None:
         self._inbox.close()
@@ -109,21 +124,38 @@ class BoxCell(Worker):
         self._inbox.watch(machine.control.socket, self._read_control)
         self._inbox.watch(machine.console.fileno(), self._read_console)
         self.time_start()
-        self._send(self._start)
         self._beat()
+        if self._services is None:
+            self._send(self._start)
+            return
+        self.guest = self._jobs = GuestJobs(
+            self.address.name, self._services, self._send_control, self._inbox, self.office.timers
+        )
+        self._jobs.equip().add_done_callback(lambda equipped: self.post(lambda: self._start_actor(equipped)))
 
-    def _send(self, frame: Any) -> None:
+    def _start_actor(self, equipped: Future[None]) -> None:
+        if error := equipped.exception():
+            self._conclude(Exit("machine_failed", 1, str(error)))
+        else:
+            self._send(self._start)
+
+    def _send(self, frame: Frame) -> None:
         self._machine.mailbox.send(frame)
         self._retry_later()
 
+    def _send_control(self, frame: Frame) -> None:
+        self._machine.control.send(frame)
+        self._retry_later()
+
     def _retry_later(self) -> None:
-        if self._machine.mailbox.backed_up and not self._retrying:
+        if (self._machine.mailbox.unsent_bytes or self._machine.control.unsent_bytes) and not self._retrying:
             self._retrying = True
             self.office.timers.after(_RETRY_SEND_SECONDS, lambda: self.post(self._retry))
 
     def _retry(self) -> None:
         self._retrying = False
         self._machine.mailbox.flush()
+        self._machine.control.flush()
         self._retry_later()
 
     def _beat(self) -> None:
@@ -136,9 +168,8 @@ class BoxCell(Worker):
             self._conclude(self._finished or Exit("unresponsive", 1, silence))
             return
         self._missed_beats += 1
-        if not self._machine.control.backed_up:
-            self._machine.control.send(Ping(time.time_ns()))
-        self._machine.control.flush()
+        self._pongs_owed += 1
+        self._send_control(Ping(time.time_ns()))
         self._next_beat = self.office.timers.after(HEARTBEAT_SECONDS, lambda: self.post(self._beat))
 
     def _read_mailbox(self) -> None:
@@ -146,6 +177,10 @@ class BoxCell(Worker):
             self._obey(frame)
             if self.exit:
                 return
+            if self._calls.saturated:
+                self._paused = True
+                self._inbox.unwatch(self._machine.mailbox.socket)
+                break
         if self._machine.mailbox.peer_gone:
             self._inbox.unwatch(self._machine.mailbox.socket)
             self._expect_last_word(Exit("protocol", 1, "it closed its mailbox link"))
@@ -156,11 +191,11 @@ class BoxCell(Worker):
         match frame:
             case Done() if self._busy and self.started_at and not self._finished:
                 self._busy = frame.last
-                self.done(frame)
+                self.done(screen(frame))
                 if frame.last:
                     self._expect_last_word(Exit("protocol", 1, "it stopped without saying how"))
-            case Call() if self._open_calls < MAX_OPEN_CALLS:
-                self._call(frame)
+            case Call():
+                self._calls.take(frame)
             case Ready() if not self.started_at:
                 self.started()
             case Finished() if not self._finished:
@@ -172,32 +207,22 @@ class BoxCell(Worker):
             case _:
                 raise ProtocolError(f"it sent {type(frame).__name__} out of turn")
 
-    def _call(self, call: Call) -> None:
-        call_id = call.id
-        self._open_calls += 1
-        try:
-            answer = self.session.call(call.request)
-        except BoxwoodError as error:
-            self._answer(call_id, error)
-        else:
-            answer.add_done_callback(lambda _: self.post(lambda: self._answer(call_id, answer)))
-
-    def _answer(self, call_id: int, outcome: Future[bytes] | BaseException) -> None:
-        self._open_calls -= 1
-        value = (outcome.exception() or outcome.result()) if isinstance(outcome, Future) else outcome
-        if isinstance(value, bytes):
-            self._send(Result(call_id, value))
-        else:
-            exit = value.exit if isinstance(value, ActorCrashed) else None
-            self._send(Result(call_id, Failure(type(value).__name__, str(value), exit)))
-
     def _read_control(self) -> None:
         for frame in self._machine.control.receive():
             self._missed_beats = 0
-            if isinstance(frame, Output):
-                log_output(self.address.name, self._output.feed(frame.data))
-            elif isinstance(frame, Exited):
-                self._hear_exit(frame)
+            match frame:
+                case Output():
+                    self._output.feed(frame.data)
+                case Data() | Ack() | Ended() | Connected() if self._jobs:
+                    self._jobs.receive(frame)
+                case Pong() if self._pongs_owed:
+                    self._pongs_owed -= 1
+                case Booted() if self._may_say_booted:
+                    self._may_say_booted = False
+                case Exited() if not self._output_is_whole:
+                    self._hear_exit(frame)
+                case _:
+                    raise ProtocolError(f"it sent {type(frame).__name__} out of turn")
             if self.exit:
                 return
         if self._machine.control.peer_gone:
@@ -205,8 +230,6 @@ class BoxCell(Worker):
             self._conclude(self._finished or self._machine_failure())
 
     def _hear_exit(self, exited: Exited) -> None:
-        if self._output_is_whole:
-            raise ProtocolError("it sent Exited twice")
         self._output_is_whole = True
         if exited.status is not None:
             self._drain_mailbox()
@@ -245,9 +268,8 @@ class BoxCell(Worker):
             with suppress(ProtocolError):
                 for frame in self._machine.control.receive():
                     if isinstance(frame, Output):
-                        log_output(self.address.name, self._output.feed(frame.data))
-            log_output(self.address.name, self._output.finish())
-        self.end(msgspec.structs.replace(exit, output=self._output.tail))
+                        self._output.feed(frame.data)
+        self.end(msgspec.structs.replace(exit, output=self._output.finish()))
 
 
 def _describe(status: int, out_of_memory: bool) -> Exit:

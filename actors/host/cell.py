@@ -10,6 +10,7 @@ from concurrent.futures import Future
 
 from boxwood.actors import futures
 from boxwood.actors.allow import RESERVED_PREFIX
+from boxwood.actors.box_ref import Guest
 from boxwood.actors.host.address import Address
 from boxwood.actors.host.journal import log, with_details
 from boxwood.actors.host.office import Office
@@ -37,6 +38,8 @@ class Cell(ActionActor):
         #: It called `stop()` while handling a message.
         self.stopped_by_message = False
         self.pid: int | None = None
+        #: For commands and files. Only a box in a VM has one.
+        self.guest: Guest | None = None
         self.lock = threading.RLock()
 
     @abc.abstractmethod
@@ -75,6 +78,7 @@ class Cell(ActionActor):
                 where = " on a clean machine" if address.kind == "box" else ""
                 self._log(logging.INFO, f"restarted{where} in {seconds * 1000:.0f} ms")
             futures.resolve(self.ready, None)
+        self.office.tell_awaiters(address)
 
     def end(self, exit: Exit) -> None:
         with self.lock:

@@ -11,9 +11,9 @@ from typing import Any
 
 from boxwood.actors import futures
 from boxwood.transport.frames import Delivery
-from boxwood.transport.limits import MIB
+from boxwood.transport.limits import MAX_PAYLOAD_BYTES
 
-MAX_QUEUED_BYTES = 128 * MIB
+MAX_QUEUED_BYTES = MAX_PAYLOAD_BYTES
 
 Wake = Callable[[], object]
 

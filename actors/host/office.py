@@ -8,7 +8,7 @@ from collections import OrderedDict
 from collections.abc import Callable, Iterable
 from concurrent.futures import Future
 from contextlib import suppress
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import msgspec
 
@@ -24,6 +24,9 @@ from boxwood.actors.host.topics import Topics
 from boxwood.actors.message import encode
 from boxwood.transport.exit import Exit
 from boxwood.transport.frames import Deliver, Published
+
+if TYPE_CHECKING:
+    from boxwood.actors.host.cell import Cell
 
 WAIT_FOR_ROOM_SECONDS = 5.0
 DEAD_LETTER = "system.dead_letter"
@@ -78,6 +81,7 @@ class Office:
         self.topics.unsubscribe_all(address)
         for letter in address.mailbox.close():
             self.refuse(address, letter, _finished(address))
+        self.tell_awaiters(address)
         self.tell_watchers(address, address.last_exit or Exit("shutdown"))
         with self._lock:
             if forget and self.addresses.get(address.name) is address:
@@ -110,6 +114,26 @@ class Office:
             self.remove_listener(address)
         self.checkpoints.close()
         self.timers.close()
+
+    def running(self, address: Address) -> Future[Cell]:
+        """The incarnation that is up, or else the next."""
+        future: Future[Cell] = Future()
+        with self._lock:
+            address.awaited.append(future)
+        self.tell_awaiters(address)
+        return future
+
+    def tell_awaiters(self, address: Address) -> None:
+        with self._lock:
+            cell = address.cell if address.cell and address.cell.started_at and not address.cell.exit else None
+            if not (cell or address.mailbox.closed):
+                return
+            awaited, address.awaited = address.awaited, []
+        for future in awaited:
+            if cell:
+                future.set_result(cell)
+            else:
+                future.set_exception(_finished(address))
 
     def watch(self, address: Address, watcher: Callable[[Exit], None]) -> None:
         with self._lock:

@@ -9,22 +9,26 @@ from typing import TYPE_CHECKING, assert_never
 
 import msgspec
 
-from boxwood.actors import futures
+from boxwood.actors import checks, futures
 from boxwood.actors.allow import RESERVED_PREFIX, Verb, permits
+from boxwood.actors.box_ref import BoxRef, Guest
 from boxwood.actors.errors import AskTimeout, BadMessage, Deadlock, NoSuchActor, NotAllowed
 from boxwood.actors.host import deadlocks
 from boxwood.actors.host.address import Address
-from boxwood.actors.host.mailbox import MAX_QUEUED_BYTES, Letter
+from boxwood.actors.host.mailbox import Letter
 from boxwood.actors.host.office import ACCEPTED, Office
 from boxwood.actors.message import encode
+from boxwood.actors.ref import Ref
 from boxwood.transport import requests
 from boxwood.transport.exit import Exit
 from boxwood.transport.frames import Deliver, Down, Published
+from boxwood.transport.limits import MIB
 
 if TYPE_CHECKING:
     from boxwood.actors.host.worker import Worker
 
 MAX_HANDLES = 10_000
+MAX_TIMER_BYTES = 16 * MIB
 
 
 class _Answer(Future[bytes]):
@@ -64,9 +68,27 @@ class Session:
             self.check_alive()
             return self._call_for(self._cell, request) or ACCEPTED
 
+    def ref(self, name: str) -> Ref:
+        address = self.office.addresses.get(checks.name("an actor's name", name))
+        return Ref(self, name) if address and address.kind != "box" else BoxRef(self, name)
+
+    def guest(self, name: str) -> Guest:
+        self.check_alive()
+        address = self.office.find(name)
+        if address.kind != "box":
+            hint = f"; name one of its members, as in {name}.1" if address.kind == "pool" else ""
+            raise NotAllowed(f"{name} is not a box, so it has no machine{hint}")
+        guest = self.office.running(address).result().guest
+        if guest is None:
+            raise NotAllowed(f"{name} runs under process isolation, which is no sandbox: it has no commands or files")
+        return guest
+
+    def acceptance(self, answer: Future[bytes]) -> Future[bytes]:
+        """Settles when the request behind `answer` no longer waits for room."""
+        return answer.accepted if isinstance(answer, _Answer) else answer
+
     def wait_for_room(self, answer: Future[bytes]) -> None:
-        assert isinstance(answer, _Answer)
-        answer.accepted.exception()
+        self.acceptance(answer).exception()
 
     def end(self, name: str, *, kill: bool) -> Future[None]:
         self.check_alive()
@@ -192,10 +214,10 @@ class Session:
 
     def _hold(self, handle: int | str, undo: Callable[[], object], size: int = 0) -> None:
         self._cancel(handle)
-        if len(self._handles) >= MAX_HANDLES or self._held_bytes + size > MAX_QUEUED_BYTES:
+        if len(self._handles) >= MAX_HANDLES or self._held_bytes + size > MAX_TIMER_BYTES:
             raise NotAllowed(
                 f"{self._name} may have {MAX_HANDLES} timers, monitors and links, "
-                f"holding {MAX_QUEUED_BYTES >> 20} MiB of messages"
+                f"holding {MAX_TIMER_BYTES // MIB} MiB of messages"
             )
         self._handles[handle] = (undo, size)
         self._held_bytes += size

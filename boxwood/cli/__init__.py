@@ -7,6 +7,7 @@ from typing import Annotated
 import typer
 
 from boxwood.actors.errors import BoxwoodError, GaveUp
+from boxwood.cli import images, sandboxes
 from boxwood.transport.text import printable
 
 app = typer.Typer(
@@ -15,6 +16,8 @@ app = typer.Typer(
     add_completion=False,
     pretty_exceptions_enable=False,
 )
+app.add_typer(sandboxes.app)
+app.add_typer(images.app, name="images")
 
 
 class _Isolation(enum.StrEnum):

@@ -21,6 +21,8 @@ def examine(*, boot: bool) -> bool:
     needs = requirements.to_run() + requirements.to_build()
     for need in needs:
         report(*(("ok", "green") if need.met else ("missing", "red")), need.what)
+    for remedy in requirements.remedies(requirements.for_oci()):
+        report("note", "yellow", f"only Image.oci needs this: {remedy}")
     if reason := hypervisor.why_not_kvm():
         report("note", "yellow", f"{hypervisor.TCG_NOTICE} ({reason})")
     else:

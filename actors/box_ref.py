@@ -1,0 +1,247 @@
+"""A box's address on the host, which also reaches into its machine."""
+
+from __future__ import annotations
+
+import asyncio
+import errno
+import functools
+import io
+import logging
+import os
+import shutil
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager, suppress
+from typing import Any, BinaryIO, Literal, Protocol, TypeVar, cast
+
+from boxwood.actors import checks, futures
+from boxwood.actors.errors import BoxwoodError
+from boxwood.actors.process import DEFAULT_MAX_OUTPUT, ExecResult, Job, Process, as_file
+from boxwood.actors.ref import AsyncRef, Ref
+from boxwood.transport import archive, control
+from boxwood.transport.framing import ProtocolError, pack
+from boxwood.transport.limits import MAX_CONTROL_FRAME_BYTES, MAX_PAYLOAD_BYTES, MIB
+
+T = TypeVar("T")
+Path = str | os.PathLike[str]
+
+
+class Guest(Protocol):
+    """One incarnation's machine."""
+
+    env: Mapping[str, str]
+    #: More than its disk and its memory hold together cannot be an honest download.
+    capacity_bytes: int
+
+    def begin(self, job: control.Job, timeout: float | None = None) -> Job: ...
+
+
+class HostContext(Protocol):
+    def guest(self, name: str) -> Guest:
+        """Waits for a box that is restarting."""
+
+
+class BoxRef(Ref):
+    """Commands and transfers run beside the box's hooks, in whichever incarnation is up.
+
+    A relative path in the guest starts at /root. Errors of the guest's filesystem are raised as
+    the usual `OSError`s, and the box's end during a call as `ActorCrashed`.
+    """
+
+    @property
+    def aio(self) -> AsyncBoxRef:
+        return AsyncBoxRef(self)
+
+    def exec(
+        self,
+        command: str | Sequence[Path],
+        *,
+        stdin: bytes | str | BinaryIO | None = None,
+        env: Mapping[str, str] | None = None,
+        cwd: Path | None = None,
+        user: str | int | None = None,
+        timeout: float | None = None,
+        max_output: int = DEFAULT_MAX_OUTPUT,
+    ) -> ExecResult:
+        """Run a string in `sh`, or a list as it is, and wait for it.
+
+        At `timeout` it is killed with all of its descendants. Output beyond `max_output` bytes is dropped.
+        """
+        with self.spawn(
+            command, stdin=stdin, env=env, cwd=cwd, user=user, timeout=timeout, max_output=max_output
+        ) as it:
+            return it.wait()
+
+    def spawn(
+        self,
+        command: str | Sequence[Path],
+        *,
+        stdin: bytes | str | BinaryIO | None = None,
+        env: Mapping[str, str] | None = None,
+        cwd: Path | None = None,
+        user: str | int | None = None,
+        timeout: float | None = None,
+        max_output: int = DEFAULT_MAX_OUTPUT,
+    ) -> Process:
+        """Like `exec`, but returns at once. Without `stdin`, the process's own `stdin` stays open for writing."""
+        checks.count("max_output", max_output, minimum=0)
+        source = None if stdin is None else _as_source("stdin", stdin)
+        job = start_command(self, command, env=env, cwd=cwd, user=user, timeout=timeout)
+        return Process(job, max_output, functools.partial(shutil.copyfileobj, source) if source else None)
+
+    def read(self, path: Path) -> bytes:
+        """A file's content, up to 65 MiB. `download` takes larger ones."""
+        with self._transfer("read", path) as (_, output, _):
+            data = output.read(MAX_PAYLOAD_BYTES)
+            if output.read(1):
+                raise OSError(errno.EFBIG, f"Over {MAX_PAYLOAD_BYTES // MIB} MiB; use download()", os.fspath(path))
+        return data
+
+    def write(self, path: Path, data: bytes | str | BinaryIO) -> None:
+        """Write a file, making its folders. A string is encoded as UTF-8."""
+        source = _as_source("data", data)
+        with self._transfer("write", path) as (target, _, _):
+            shutil.copyfileobj(source, target, MIB)
+
+    def upload(self, host_path: Path, guest_path: Path) -> None:
+        """Copy a file or a folder so that it is at `guest_path`. A path that ends in / is a folder to put it in."""
+        source = checks.path("host_path", host_path)
+        os.stat(source)
+        with self._transfer("upload", archive.destination(source, checks.path("guest_path", guest_path))) as (
+            target,
+            _,
+            _,
+        ):
+            archive.write_tree(source, target)
+
+    def download(self, guest_path: Path, host_path: Path) -> None:
+        """The reverse of `upload`. Nothing is written outside `host_path`, and links that lead out are left out."""
+        source = checks.path("guest_path", guest_path)
+        destination = archive.destination(source, checks.path("host_path", host_path))
+        with self._transfer("download", source) as (_, output, guest):
+            try:
+                left_out = archive.read_tree(output, destination, max_bytes=guest.capacity_bytes, trusted=False)
+            except ProtocolError as error:
+                raise BoxwoodError(f"{self.name} sent a download that is refused: {error}") from None
+        if left_out:
+            logging.getLogger("boxwood").warning(
+                "%s: left %d links out of the download, since they lead outside it: %.500r",
+                *(self.name, len(left_out), left_out[:5]),
+                extra={"actor": self.name},
+            )
+
+    @contextmanager
+    def _transfer(
+        self, kind: Literal["read", "write", "download", "upload"], path: Path
+    ) -> Iterator[tuple[BinaryIO, BinaryIO, Guest]]:
+        request = control.Transfer(0, kind, checks.path("the path in the guest", path))
+        _check_size(request)
+        guest = self._guest()
+        job = guest.begin(request)
+        target, output = as_file(job.sockets[0], "w"), as_file(job.sockets[1], "r")
+        cut_short = False
+        try:
+            yield target, output, guest
+        except (EOFError, ConnectionError):
+            cut_short = True  # The job's status says why.
+        except BaseException:
+            job.kill()
+            raise
+        finally:
+            with suppress(ConnectionError):
+                target.close()
+            output.close()
+        if (status := job.ended.result()) or cut_short or job.truncated:
+            number = status if status > 0 else errno.EIO
+            raise OSError(number, f"{os.strerror(number)} in {self.name}", request.path)
+
+    def _guest(self) -> Guest:
+        return cast(HostContext, self._context).guest(self.name)
+
+
+def start_command(
+    box: BoxRef,
+    command: str | Sequence[Path],
+    *,
+    env: Mapping[str, str] | None = None,
+    cwd: Path | None = None,
+    user: str | int | None = None,
+    timeout: float | None = None,
+    terminal: tuple[int, int] | None = None,
+) -> Job:
+    words = ["/bin/sh", "-c", command] if isinstance(command, str) else checks.sequence("command", command)
+    if not words:
+        raise ValueError("command cannot be an empty list")
+    if isinstance(user, int):
+        checks.count("user", user, minimum=0, maximum=2**31)
+    elif user is not None:
+        checks.name("user", user)
+    request = control.Run(
+        0,
+        [checks.path("a word of the command", word, empty_ok=True) for word in words],
+        checks.environment(env or {}),
+        None if cwd is None else checks.path("cwd", cwd),
+        user,
+        terminal,
+    )
+    seconds = None if timeout is None else checks.seconds("timeout", timeout)
+    guest = box._guest()
+    request.env = {**guest.env, **request.env}
+    _check_size(request)
+    return guest.begin(request, seconds)
+
+
+def _check_size(request: control.Run | control.Transfer) -> None:
+    if len(pack(request)) > MAX_CONTROL_FRAME_BYTES - 64:
+        raise ValueError(
+            f"a command with its environment, or a path, may be at most {MAX_CONTROL_FRAME_BYTES // 1024} KiB; "
+            "pass more through stdin or a file"
+        )
+
+
+def _as_source(field: str, data: object) -> BinaryIO:
+    if isinstance(data, str | bytes | bytearray | memoryview):
+        return io.BytesIO(data.encode() if isinstance(data, str) else data)
+    if not hasattr(data, "read") or isinstance(data, io.TextIOBase):
+        raise TypeError(f"{field} must be bytes, a string or a binary file, not {type(data).__name__}")
+    return cast(BinaryIO, data)
+
+
+class AsyncBoxRef(AsyncRef):
+    """Takes the same arguments as `BoxRef`. Cancelling `exec` kills its command."""
+
+    def __init__(self, ref: BoxRef) -> None:
+        super().__init__(ref)
+        self._box = ref
+
+    async def exec(self, command: str | Sequence[Path], **options: Any) -> ExecResult:
+        spawning = futures.in_background(lambda: self._box.spawn(command, **options))
+
+        def run() -> ExecResult:
+            with spawning.result() as process:
+                return process.wait()
+
+        try:
+            return await _off_the_loop(run)
+        except asyncio.CancelledError:
+            futures.in_background(lambda: spawning.result().kill())
+            raise
+
+    async def spawn(self, command: str | Sequence[Path], **options: Any) -> Process:
+        return await _off_the_loop(lambda: self._box.spawn(command, **options))
+
+    async def read(self, path: Path) -> bytes:
+        return await _off_the_loop(lambda: self._box.read(path))
+
+    async def write(self, path: Path, data: bytes | str | BinaryIO) -> None:
+        await _off_the_loop(lambda: self._box.write(path, data))
+
+    async def upload(self, host_path: Path, guest_path: Path) -> None:
+        await _off_the_loop(lambda: self._box.upload(host_path, guest_path))
+
+    async def download(self, guest_path: Path, host_path: Path) -> None:
+        await _off_the_loop(lambda: self._box.download(guest_path, host_path))
+
+
+async def _off_the_loop(call: Callable[[], T]) -> T:
+    # A thread each: asyncio's own executor would run only a few commands at once.
+    return await asyncio.wrap_future(futures.in_background(call))

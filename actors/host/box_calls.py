@@ -1,0 +1,82 @@
+"""Passes a guest's requests to its session, within the quotas that bound the host's memory."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+
+from boxwood.actors.errors import ActorCrashed, BadMessage, BoxwoodError, NotAllowed
+from boxwood.actors.host.pykka_runtime import Action
+from boxwood.actors.host.session import Session
+from boxwood.transport import requests
+from boxwood.transport.census import holds_more_than
+from boxwood.transport.frames import Call, Done, Failure, Refusal, Result
+from boxwood.transport.framing import ProtocolError
+from boxwood.transport.limits import MAX_OPEN_CALLS, MAX_PAYLOAD_BYTES, MAX_VALUES, MIB
+
+# With this much waiting for room in mailboxes or for the disk, the guest's link is not read.
+_MAX_WAITING_BYTES = 8 * MIB
+_SMALL_RESULT_BYTES = 4096
+_TOO_MANY_VALUES = f"what a box sends may hold at most {MAX_VALUES:,} values; send bulk data as bytes"
+
+
+def screen(done: Done) -> Done:
+    if isinstance(done.outcome, bytes) and holds_more_than(MAX_VALUES, done.outcome):
+        return Done(Refusal("BadMessage", _TOO_MANY_VALUES), done.last)
+    return done
+
+
+class BoxCalls:
+    """Runs on the cell's thread. `backlog` gives the bytes that the guest has yet to read."""
+
+    def __init__(
+        self,
+        session: Session,
+        post: Callable[[Action], None],
+        send: Callable[[Result], None],
+        backlog: Callable[[], int],
+    ) -> None:
+        self._session = session
+        self._post = post
+        self._send = send
+        self._backlog = backlog
+        self._open = 0
+        self._waiting_bytes = 0
+
+    @property
+    def saturated(self) -> bool:
+        return self._waiting_bytes >= _MAX_WAITING_BYTES
+
+    def take(self, call: Call) -> None:
+        if self._open >= MAX_OPEN_CALLS:
+            raise ProtocolError(f"it has more than {MAX_OPEN_CALLS} requests open")
+        self._open += 1
+        call_id, request = call.id, call.request
+        payload = getattr(request, "payload", b"")
+        try:
+            if not isinstance(request, requests.SaveCheckpoint) and holds_more_than(MAX_VALUES, payload):
+                raise BadMessage(_TOO_MANY_VALUES)
+            answer = self._session.call(request)
+        except BoxwoodError as error:
+            self._answer(call_id, error)
+            return
+        answer.add_done_callback(
+            lambda _: self._post(lambda: self._answer(call_id, answer.exception() or answer.result()))
+        )
+        accepted = self._session.acceptance(answer)
+        if not accepted.done() or isinstance(request, requests.LoadCheckpoint):
+            weight = _MAX_WAITING_BYTES if isinstance(request, requests.LoadCheckpoint) else len(payload)
+            self._waiting_bytes += weight
+            accepted.add_done_callback(lambda _: self._post(lambda: self._unburden(weight)))
+
+    def _unburden(self, weight: int) -> None:
+        self._waiting_bytes -= weight
+
+    def _answer(self, call_id: int, outcome: bytes | BaseException) -> None:
+        self._open -= 1
+        if isinstance(outcome, bytes):
+            if len(outcome) <= _SMALL_RESULT_BYTES or self._backlog() + len(outcome) <= MAX_PAYLOAD_BYTES + MIB:
+                self._send(Result(call_id, outcome))
+                return
+            outcome = NotAllowed(f"this box already has {self._backlog():,} bytes of replies that it has not read")
+        exit = outcome.exit if isinstance(outcome, ActorCrashed) else None
+        self._send(Result(call_id, Failure(type(outcome).__name__, str(outcome), exit)))

@@ -1,0 +1,233 @@
+"""The host's side of the jobs on one box's control link."""
+
+from __future__ import annotations
+
+import itertools
+import os
+import signal
+import socket
+import threading
+from collections.abc import Callable, Mapping
+from concurrent.futures import Future
+from contextlib import ExitStack, suppress
+from typing import Protocol
+
+from boxwood.actors import futures
+from boxwood.actors.errors import ActorCrashed, BoxwoodError
+from boxwood.actors.host.polling_inbox import PollingInbox
+from boxwood.actors.host.pykka_runtime import Action, envelope
+from boxwood.actors.host.timers import Timers
+from boxwood.transport import control
+from boxwood.transport.control import ERRORS, INPUT, OUTPUT
+from boxwood.transport.exit import Exit
+from boxwood.transport.framing import Frame, ProtocolError
+from boxwood.transport.lanes import Lanes
+
+# Connections that a box may have open each way. Each can hold a window of data on the host.
+MAX_CONNECTIONS = 64
+
+# A guest that does not report a killed job in this time is not waited for.
+_KILL_SECONDS = 3
+_MAX_REFUSALS_OPEN = 4096
+
+
+class Services(Protocol):
+    """What the host offers a machine. Each `serve` blocks on a thread of its own, and closes its socket."""
+
+    env: Mapping[str, str]
+    capacity_bytes: int
+    #: The guest's path, whether it is read-only, and its server.
+    mounts: list[tuple[str, bool, Callable[[socket.socket], None]]]
+    #: The host's port for each of the guest's.
+    ports: Mapping[int, int]
+    serve_proxy: Callable[[socket.socket], None] | None
+    certificate: bytes
+
+
+class _Job:
+    def __init__(self, jobs: GuestJobs, number: int, lanes: int) -> None:
+        self.number = number
+        self.ended: Future[int] = Future()
+        self.timed_out = False
+        self.truncated = False
+        pairs = [socket.socketpair() for _ in range(lanes)]
+        self.sockets = [pair[0] for pair in pairs]
+        self.inner = [pair[1] for pair in pairs]
+        self._jobs = jobs
+
+    def kill(self) -> None:
+        if not self.ended.done():
+            self._jobs.post(lambda: self._jobs.kill(self))
+
+    def resize(self, rows: int, columns: int) -> None:
+        self._jobs.post(lambda: self._jobs.send(control.Resize(self.number, (rows, columns))))
+
+
+class GuestJobs:
+    """`begin` is for any thread. All else runs on the cell's."""
+
+    def __init__(
+        self, name: str, services: Services, send: Callable[[Frame], None], inbox: PollingInbox, timers: Timers
+    ) -> None:
+        self.env = services.env
+        self.capacity_bytes = services.capacity_bytes
+        self.send = send
+        self._name = name
+        self._services = services
+        self._inbox = inbox
+        self._timers = timers
+        self._lanes = Lanes(send, inbox)
+        self._numbers = itertools.count(1)
+        self._lock = threading.Lock()
+        self._open: dict[int, _Job] = {}
+        self._draining: list[_Job] = []
+        self._crash: ActorCrashed | None = None
+        self._listeners = ExitStack()
+        self._outbound: dict[int, threading.Thread] = {}
+        self._refused: set[int] = set()
+        self._inbound: set[int] = set()
+        self._last_connection = 0
+
+    def post(self, action: Action) -> None:
+        self._inbox.put(envelope(action))
+
+    def begin(self, job: control.Job, timeout: float | None = None) -> _Job:
+        lanes = {control.Run: 3, control.Transfer: 2, control.MountAt: 1}.get(type(job), 0)
+        with self._lock:
+            if self._crash:
+                raise ActorCrashed(*self._crash.args)
+            job.job = next(self._numbers)
+            self._open[job.job] = begun = _Job(self, job.job, lanes)
+            self.post(lambda: self._start(begun, job, timeout))
+        return begun
+
+    def equip(self) -> Future[None]:
+        """Set up the mounts, the proxy and the ports. The future may fail with a `BoxwoodError`."""
+        services, steps = self._services, {}
+        for guest_port, host_port in services.ports.items():
+            try:
+                self._publish(guest_port, host_port)
+            except OSError as error:
+                return futures.failed(BoxwoodError(f"cannot publish port {host_port}: {os.strerror(error.errno or 0)}"))
+        if services.serve_proxy:
+            steps["set up the network"] = self.begin(control.Equip(0, services.certificate)).ended
+        for path, read_only, serve in services.mounts:
+            job = self.begin(control.MountAt(0, path, read_only), None)
+            steps[f"mount {path}"] = job.ended
+            _in_thread(serve, job.sockets[0])
+
+        def check(_: None) -> None:
+            for what, ended in steps.items():
+                if status := ended.result():
+                    raise BoxwoodError(f"cannot {what}: {os.strerror(abs(status))}")
+
+        return futures.forward(futures.all_of(steps.values()), Future(), check)
+
+    def receive(self, frame: control.Ended | control.Connected | control.Data | control.Ack) -> None:
+        if isinstance(frame, control.Connected):
+            self._accept_outbound(frame.job)
+        elif isinstance(frame, control.Ended):
+            with self._lock:
+                job = self._open.pop(frame.job, None)
+            if job is None:
+                raise ProtocolError("it reported the end of a job that it does not have")
+            self._draining = list(filter(self._has_output_left, [*self._draining, job]))
+            futures.resolve(job.ended, frame.status)
+        else:
+            self._lanes.receive(frame)
+
+    def kill(self, job: _Job) -> None:
+        self.send(control.Kill(job.number))
+        self._later(_KILL_SECONDS, lambda: self._give_up(job))
+
+    def close(self, exit: Exit) -> None:
+        with self._lock:
+            self._crash = ActorCrashed(f"{self._name} ended during the call: {exit}", exit)
+            jobs, self._open = list(self._open.values()), {}
+        for job in jobs:
+            futures.fail(job.ended, ActorCrashed(*self._crash.args))
+            for each in job.inner:
+                each.close()
+        for job in filter(self._has_output_left, self._draining):
+            job.truncated = True
+        self._lanes.close()
+        self._listeners.close()
+
+    def _start(self, job: _Job, request: control.Job, timeout: float | None) -> None:
+        if isinstance(request, control.MountAt):
+            self._lanes.bridge(job.number, job.inner[0], sends=INPUT, receives=OUTPUT)
+        else:
+            for lane, inner in enumerate(job.inner):
+                if lane == INPUT:
+                    self._lanes.source(job.number, lane, inner.detach())
+                else:
+                    self._lanes.sink(job.number, lane, inner.detach(), keep_reading=isinstance(request, control.Run))
+        self.send(request)
+        if timeout is not None:
+            self._later(timeout, lambda: self._time_out(job))
+
+    def _later(self, seconds: float, action: Action) -> None:
+        self._timers.after(seconds, lambda: self.post(action))
+
+    def _time_out(self, job: _Job) -> None:
+        job.timed_out = not job.ended.done()
+        self.kill(job)
+
+    def _give_up(self, job: _Job) -> None:
+        if unfinished := self._unfinished(job):
+            job.truncated = True
+            self._lanes.end(job.number, INPUT)
+        for lane in unfinished:
+            self._lanes.abandon(job.number, lane)
+        futures.resolve(job.ended, -signal.SIGKILL)
+
+    def _unfinished(self, job: _Job) -> list[int]:
+        return [lane for lane in (OUTPUT, ERRORS) if self._lanes.is_unfinished(job.number, lane)]
+
+    def _has_output_left(self, job: _Job) -> bool:
+        return any(self._lanes.is_open(job.number, lane) for lane in range(OUTPUT, len(job.sockets)))
+
+    def _is_open(self, number: int) -> bool:
+        return self._lanes.is_open(number, INPUT) or self._lanes.is_open(number, OUTPUT)
+
+    def _accept_outbound(self, number: int) -> None:
+        if self._services.serve_proxy is None or number >= self._last_connection:
+            raise ProtocolError("it opened a connection that it cannot have")
+        self._last_connection = number
+        self._outbound = {n: thread for n, thread in self._outbound.items() if thread.is_alive() or self._is_open(n)}
+        inner, outer = socket.socketpair()
+        self._lanes.bridge(number, inner, sends=INPUT, receives=OUTPUT)
+        if len(self._outbound) < MAX_CONNECTIONS:
+            self._outbound[number] = _in_thread(self._services.serve_proxy, outer)
+            return
+        outer.close()
+        self._lanes.end(number, INPUT)
+        self._lanes.abandon(number, OUTPUT)
+        self._refused = {number, *filter(self._is_open, self._refused)}
+        if len(self._refused) > _MAX_REFUSALS_OPEN:
+            raise ProtocolError("it does not close the connections that are refused")
+
+    def _publish(self, guest_port: int, host_port: int) -> None:
+        listener = self._listeners.enter_context(socket.create_server(("127.0.0.1", host_port), backlog=256))
+        listener.setblocking(False)
+
+        def accept() -> None:
+            with suppress(OSError), listener.accept()[0] as connection:
+                self._inbound = set(filter(self._is_open, self._inbound))
+                if len(self._inbound) < MAX_CONNECTIONS:
+                    # Sent at once: the guest must hear of the job before it gets the connection's bytes.
+                    with self._lock:
+                        number = next(self._numbers)
+                        self._open[number] = _Job(self, number, 0)
+                    self.send(control.Dial(number, guest_port))
+                    self._lanes.bridge(number, connection, sends=INPUT, receives=OUTPUT)
+                    self._inbound.add(number)
+
+        self._inbox.watch(listener.fileno(), accept)
+        self._listeners.callback(self._inbox.unwatch, listener.fileno())
+
+
+def _in_thread(serve: Callable[[socket.socket], None], connection: socket.socket) -> threading.Thread:
+    thread = threading.Thread(target=serve, args=[connection], name="boxwood-service", daemon=True)
+    thread.start()
+    return thread

@@ -1,0 +1,187 @@
+"""Starts the host's jobs in a VM. Whatever may block runs in a process of its own, never in the agent."""
+
+import errno
+import fcntl
+import itertools
+import os
+import signal
+import socket
+import termios
+from collections.abc import Callable
+from contextlib import suppress
+from dataclasses import dataclass
+
+from boxwood.guest import command, mounts, transfer
+from boxwood.guest.cgroups import Group, Groups
+from boxwood.guest.poller import Poller
+from boxwood.transport import control
+from boxwood.transport.control import CERTIFICATES_PATH, ERRORS, INPUT, OUTPUT, Ended
+from boxwood.transport.framing import Frame
+from boxwood.transport.lanes import WINDOW_BYTES, Lanes
+
+_HIGHEST_FD = 1 << 20
+
+
+@dataclass
+class _Child:
+    job: int
+    group: Group | None = None
+    terminal: int | None = None
+    killed: bool = False
+    status: int | None = None
+
+
+class Jobs:
+    def __init__(self, send: Callable[[Frame], None], poller: Poller) -> None:
+        self._send = send
+        self._poller = poller
+        self._lanes = Lanes(send, poller)
+        self._groups = Groups()
+        self._children: dict[int, _Child] = {}
+        self._connections = itertools.count(-1, -1)
+
+    def obey(self, frame: control.Job | control.Kill | control.Resize | control.Data | control.Ack) -> None:
+        if isinstance(frame, control.Data | control.Ack):
+            self._lanes.receive(frame)
+        elif isinstance(frame, control.Kill | control.Resize):
+            for pid, child in list(self._children.items()):
+                if child.job == frame.job:
+                    self._signal(pid, child, frame)
+        else:
+            try:
+                self._start(frame)
+            except OSError as error:
+                self._refuse(frame, error)
+
+    def reaped(self, pid: int, status: int) -> None:
+        if child := self._children.get(pid):
+            child.status = status
+        # A killed command is reported only when the last of its descendants has gone too.
+        for each_pid, each in list(self._children.items()):
+            if each.status is not None and not (each.killed and each.group and not each.group.empty):
+                del self._children[each_pid]
+                self._conclude(each, each.status)
+
+    def patrol(self) -> None:
+        self._groups.patrol([child.group for child in self._children.values() if child.group])
+        self.reaped(0, 0)
+
+    def _start(self, frame: control.Job) -> None:
+        match frame:
+            case control.Run():
+                group = self._groups.take()
+                child = _Child(frame.job, group)
+                self._children[self._fork(child, lambda: command.become(frame, group), frame)] = child
+            case control.Transfer():
+                child = _Child(frame.job)
+                self._children[self._fork(child, lambda: transfer.carry_out(frame), frame)] = child
+            case control.MountAt():
+                device = mounts.mount(frame)
+                self._fork(_Child(frame.job), lambda: mounts.relay(device), frame, keep=device)
+                os.close(device)
+                self._send(Ended(frame.job, 0))
+            case control.Dial():
+                # On loopback a connection is made or refused at once, unless the server's backlog is full.
+                connection = socket.create_connection(("localhost", frame.port), timeout=0.2)
+                self._lanes.bridge(frame.job, connection, sends=OUTPUT, receives=INPUT)
+                self._send(Ended(frame.job, 0))
+            case control.Equip():
+                self._equip(frame)
+
+    def _refuse(self, frame: control.Job, error: OSError) -> None:
+        """The host has opened the job's lanes, and must see each of them end."""
+        if not isinstance(frame, control.Equip):
+            self._lanes.sink(frame.job, INPUT, os.open(os.devnull, os.O_WRONLY))
+            self._lanes.abandon(frame.job, INPUT)
+            self._send(control.Data(frame.job, OUTPUT, b""))
+        if isinstance(frame, control.Run):
+            for data in (f"cannot start a process: {error.strerror}\n".encode(), b""):
+                self._send(control.Data(frame.job, ERRORS, data))
+        self._send(Ended(frame.job, 126 if isinstance(frame, control.Run) else error.errno or errno.EIO))
+
+    def _fork(self, child: _Child, work: Callable[[], int], frame: control.Job, keep: int = 2) -> int:
+        ours, theirs = _streams(frame)
+        try:
+            pid = os.fork()
+        except OSError:
+            for fd in {*ours, *theirs}:
+                os.close(fd)
+            raise
+        if pid == 0:
+            status = errno.EIO
+            try:
+                _leave_the_agent(theirs, keep)
+                status = work()
+            finally:
+                os._exit(status)
+        for fd in set(theirs):
+            os.close(fd)
+        self._lanes.sink(child.job, INPUT, ours[INPUT])
+        for lane, fd in enumerate(ours[OUTPUT:], OUTPUT):
+            self._lanes.source(child.job, lane, fd)
+        if isinstance(frame, control.Run) and frame.terminal:
+            child.terminal = os.dup(ours[INPUT])
+        return pid
+
+    def _signal(self, pid: int, child: _Child, frame: control.Kill | control.Resize) -> None:
+        if isinstance(frame, control.Resize):
+            if child.terminal is not None:
+                termios.tcsetwinsize(child.terminal, frame.terminal)
+            return
+        child.killed = True
+        if child.status is None:
+            os.kill(pid, signal.SIGKILL)  # First, as it may not have joined its group yet.
+        if child.group:
+            child.group.kill()
+
+    def _conclude(self, child: _Child, status: int) -> None:
+        self._lanes.abandon(child.job, INPUT)
+        for lane in (OUTPUT, ERRORS):
+            self._lanes.finish(child.job, lane)
+        self._send(Ended(child.job, status))
+        if child.terminal is not None:
+            os.close(child.terminal)
+        if child.group:
+            self._groups.give_back(child.group, killed=child.killed)
+
+    def _equip(self, frame: control.Equip) -> None:
+        if frame.certificate:
+            os.makedirs(os.path.dirname(CERTIFICATES_PATH), exist_ok=True)
+            with open(CERTIFICATES_PATH, "ab") as trusted:
+                trusted.write(b"\n" + frame.certificate)
+        listener = socket.create_server(("127.0.0.1", control.PROXY_PORT), backlog=256)
+        listener.setblocking(False)
+
+        def accept() -> None:
+            with suppress(OSError):
+                connection, job = listener.accept()[0], next(self._connections)
+                self._lanes.bridge(job, connection, sends=OUTPUT, receives=INPUT)
+                self._send(control.Connected(job))
+
+        self._poller.watch(listener.fileno(), accept)
+        self._send(Ended(frame.job, 0))
+
+
+def _streams(frame: control.Job) -> tuple[list[int], list[int]]:
+    """The agent's descriptor for each lane, and the child's."""
+    if isinstance(frame, control.Run) and frame.terminal:
+        master, slave = os.openpty()
+        termios.tcsetwinsize(master, frame.terminal)
+        return [master, os.dup(master), os.open(os.devnull, os.O_RDONLY)], [slave] * 3
+    (read_input, write_input), *outputs = (os.pipe() for _ in range(3 if isinstance(frame, control.Run) else 2))
+    if isinstance(frame, control.Transfer):
+        for fd in (write_input, outputs[0][0]):
+            fcntl.fcntl(fd, fcntl.F_SETPIPE_SZ, WINDOW_BYTES)
+    return [write_input, *(each[0] for each in outputs)], [read_input, *(each[1] for each in outputs)]
+
+
+def _leave_the_agent(streams: list[int], keep: int) -> None:
+    signal.set_wakeup_fd(-1)
+    os.setsid()
+    for target, fd in enumerate(streams):
+        os.dup2(fd, target)
+    os.closerange(3, keep)
+    os.closerange(keep + 1, _HIGHEST_FD)
+    if keep == 2:  # When memory runs out, a command goes before the actor does, and a mount's relay after.
+        with open("/proc/self/oom_score_adj", "wb", 0) as score:
+            score.write(b"1000")

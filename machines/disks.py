@@ -1,0 +1,33 @@
+"""Makes an image into a disk."""
+
+import os
+from pathlib import Path
+
+import msgspec
+
+from boxwood.actors.errors import StartFailed
+from boxwood.actors.image import Step, describe
+from boxwood.machines import cache, images, interpreter, rootfs
+from boxwood.machines.interpreter import Python
+from boxwood.machines.workspace import Workspace
+from boxwood.transport.limits import MIB
+
+_USABLE_SHARE = 0.8
+
+
+def disk(workspace: Workspace, steps: tuple[Step, ...], disk_mib: int) -> tuple[Path, Python]:
+    """A sparse ext4 file that holds the image, and the Python on it."""
+    image = images.image(workspace, steps)
+
+    def build(folder: Path) -> None:
+        archive = image / rootfs.ARCHIVE
+        (folder / "python.json").write_bytes(msgspec.json.encode(interpreter.find(image, describe(steps))))
+        if (image_mib := archive.stat().st_size // MIB) >= disk_mib * _USABLE_SHARE:
+            raise StartFailed(f"the image holds {image_mib} MiB, too much for a Machine with disk_mib={disk_mib}")
+        with (folder / "disk.raw").open("wb") as output:
+            os.fchmod(output.fileno(), 0o666)  # mke2fs opens it anew, as the namespace's root.
+            rootfs.run(workspace, "making the disk", archive, output, ["disk", str(disk_mib)])
+
+    what = f"a disk with disk_mib={disk_mib} of {describe(steps)}"
+    folder = cache.cached(workspace, "disks", cache.digest(image.name, disk_mib), what, build)
+    return folder / "disk.raw", msgspec.json.decode((folder / "python.json").read_bytes(), type=Python)

@@ -1,0 +1,62 @@
+"""Decides where a box may connect, and connects."""
+
+import ipaddress
+import re
+import socket
+from collections.abc import Sequence
+
+import psutil
+
+from boxwood.actors.access import HostPattern
+
+_CONNECT_SECONDS = 15
+_HOST = re.compile(r"[a-z0-9_.-]{1,253}|[0-9a-f:.]{2,45}")
+# These carry an IPv4 address, which may be a private one: IPv4-compatible, NAT64, 6to4 and Teredo.
+_TRANSLATED = [
+    ipaddress.ip_network(each) for each in ("::/96", "64:ff9b::/96", "64:ff9b:1::/48", "2002::/16", "2001::/32")
+]
+
+
+class Refused(Exception):
+    def __init__(self, status: int, reason: str) -> None:
+        super().__init__(reason)
+        self.status = status
+
+
+def is_public(text: str) -> bool:
+    address = ipaddress.ip_address(text.partition("%")[0])
+    address = getattr(address, "ipv4_mapped", None) or address
+    own = {each.address.partition("%")[0] for addresses in psutil.net_if_addrs().values() for each in addresses}
+    special = address.is_multicast or any(address in network for network in _TRANSLATED)
+    return address.is_global and not special and str(address) not in own
+
+
+class Egress:
+    def __init__(self, patterns: Sequence[HostPattern]) -> None:
+        self._patterns = patterns
+
+    def connect(self, host: str, port: int) -> socket.socket:
+        """Raises `Refused`. It dials the very address that it checked, so a name cannot change in between."""
+        matching = [each for each in self._patterns if _HOST.fullmatch(host) and each.matches(host, port)]
+        if not matching:  # Before the lookup, which could itself carry data out.
+            raise Refused(403, f"{host[:255]!a} port {port} is not in this box's Network(allow=...)")
+        try:
+            found = socket.getaddrinfo(host, port, type=socket.SOCK_STREAM)
+        except (OSError, UnicodeError) as error:
+            raise Refused(502, f"cannot find {host}: {error}") from None
+        refusal = Refused(403, f"{host} is a private address, which Network(allow=...) must name without a '*'")
+        for family, kind, protocol, _, address in found:
+            if any(each.exact for each in matching) or is_public(str(address[0])):
+                connection = None
+                try:
+                    connection = socket.socket(family, kind, protocol)
+                    connection.settimeout(_CONNECT_SECONDS)
+                    connection.connect(address)
+                except OSError as error:
+                    if connection:
+                        connection.close()
+                    refusal = Refused(502, f"cannot connect to {host} port {port}: {error}")
+                else:
+                    connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+                    return connection
+        raise refusal

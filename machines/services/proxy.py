@@ -1,0 +1,193 @@
+"""The HTTP proxy that is a box's only way out. The VM has no network card to go around it with."""
+
+import functools
+import select
+import socket
+import ssl
+from collections.abc import Sequence
+from contextlib import ExitStack, suppress
+from typing import Any
+from urllib.parse import urlsplit
+
+import h11
+
+from boxwood.actors.access import HostPattern, Secret
+from boxwood.actors.host.journal import log
+from boxwood.machines.services import secrets
+from boxwood.machines.services.egress import Egress, Refused, is_public
+
+_READ_BYTES = 64 * 1024
+_IDLE_SECONDS = 3600
+_LOGGED_REFUSALS = 100
+_FOR_THIS_HOP = {
+    b"connection",
+    b"keep-alive",
+    b"proxy-connection",
+    b"proxy-authorization",
+    b"upgrade",
+    b"te",
+    b"expect",
+}
+# A response is searched for secrets, so it must come whole and plain.
+_NOT_WITH_SECRETS = {b"accept-encoding", b"range"}
+
+
+class _Peer:
+    def __init__(self, connection: socket.socket, role: Any, guest: socket.socket | None = None) -> None:
+        self.socket = connection
+        self.http = h11.Connection(role)
+        self._guest = guest
+
+    def receive(self) -> Any:
+        while (event := self.http.next_event()) is h11.NEED_DATA:
+            if self._guest and not (isinstance(self.socket, ssl.SSLSocket) and self.socket.pending()):
+                _wait(self._guest, [self.socket])
+            self.http.receive_data(self.socket.recv(_READ_BYTES))
+        return event
+
+    def send(self, event: h11.Event) -> None:
+        self.socket.sendall(self.http.send(event) or b"")
+
+
+class Proxy:
+    def __init__(self, name: str, egress: Egress, kept: Sequence[Secret]) -> None:
+        self._name = name
+        self._egress = egress
+        self._secrets = [(secret, [HostPattern.parse("hosts", host) for host in secret.hosts]) for secret in kept]
+        self._refusals = 0
+
+    @functools.cached_property
+    def _verifying(self) -> ssl.SSLContext:
+        return ssl.create_default_context()
+
+    def serve(self, connection: socket.socket) -> None:
+        # No error is passed on or logged as it is: h11's would quote a header that holds a secret.
+        with connection, suppress(OSError, ValueError, h11.ProtocolError):
+            connection.settimeout(_IDLE_SECONDS)
+            self._serve(_Peer(connection, h11.SERVER), None)
+
+    def _serve(self, guest: _Peer, tunnel: tuple[str, int] | None) -> None:
+        try:
+            while isinstance(request := guest.receive(), h11.Request):
+                if request.method == b"CONNECT" and not tunnel:
+                    self._tunnel(guest, *_split(b"//" + request.target, 443)[:2])
+                    return
+                if tunnel and not request.target.startswith(b"/"):
+                    raise Refused(400, "a request inside a tunnel must give just a path")
+                if not tunnel and not request.target.lower().startswith(b"http://"):
+                    raise Refused(400, "this is a proxy: give a whole http:// URL, or CONNECT")
+                host, port, target = (*tunnel, request.target) if tunnel else _split(request.target, 80)
+                self._forward(guest, request, host, port, target, secure=bool(tunnel))
+                if guest.http.our_state is not h11.DONE or guest.http.their_state is not h11.DONE:
+                    return
+                guest.http.start_next_cycle()
+        except Refused as refusal:
+            self._refuse(guest, refusal)
+
+    def _tunnel(self, guest: _Peer, host: str, port: int) -> None:
+        guest.receive()
+        established = h11.Response(status_code=200, headers=[], reason=b"Connection established")
+        if self._secrets_for(host, port):
+            guest.send(established)
+            with secrets.posing_as(host).wrap_socket(guest.socket, server_side=True) as opened:
+                self._serve(_Peer(opened, h11.SERVER), (host, port))
+            return
+        with self._egress.connect(host, port) as server:
+            guest.send(established)
+            server.sendall(guest.http.trailing_data[0])
+            _splice(guest.socket, server)
+
+    def _forward(self, guest: _Peer, request: h11.Request, host: str, port: int, target: bytes, secure: bool) -> None:
+        with ExitStack() as resources:
+            connection = resources.enter_context(self._egress.connect(host, port))
+            # The guest chooses the scheme, and must not be able to send a secret across the internet in the clear.
+            due = self._secrets_for(host, port) if secure or not is_public(connection.getpeername()[0]) else []
+            if secure:
+                try:
+                    connection = resources.enter_context(self._verifying.wrap_socket(connection, server_hostname=host))
+                except OSError as error:
+                    raise Refused(502, f"cannot make a trusted connection to {host}: {error}") from None
+            connection.settimeout(_IDLE_SECONDS)
+            server, exchange = _Peer(connection, h11.CLIENT, guest.socket), secrets.Exchange(due)
+
+            # The Host header is ours, or a request could pass through an allowed host to another behind it.
+            authority = (f"[{host}]" if ":" in host else host) + ("" if port == (443 if secure else 80) else f":{port}")
+            dropped = _FOR_THIS_HOP | {b"host"} | (_NOT_WITH_SECRETS if due else set())
+            headers = [(b"Host", authority.encode()), (b"Connection", b"close")]
+            headers += [(b"Accept-Encoding", b"identity")] if due else []
+            headers += [
+                (k, exchange.fill_header(v)) for k, v in request.headers.raw_items() if k.lower() not in dropped
+            ]
+            server.send(h11.Request(method=request.method, target=exchange.fill_target(target), headers=headers))
+            if guest.http.they_are_waiting_for_100_continue:
+                guest.send(h11.InformationalResponse(status_code=100, headers=[]))
+            with suppress(BrokenPipeError, ConnectionResetError):  # It may have answered without reading.
+                while isinstance(event := guest.receive(), h11.Data):
+                    server.send(event)
+                server.send(h11.EndOfMessage())
+            _pass_response(server, guest, exchange, scrubbed=bool(due))
+
+    def _secrets_for(self, host: str, port: int) -> list[Secret]:
+        return [secret for secret, hosts in self._secrets if any(each.matches(host, port) for each in hosts)]
+
+    def _refuse(self, guest: _Peer, refusal: Refused) -> None:
+        self._refusals += 1
+        if self._refusals <= _LOGGED_REFUSALS:
+            log.info("%s was refused a connection: %s", self._name, refusal, extra={"actor": self._name})
+        text = f"Boxwood: {refusal}".encode("ascii", "replace")
+        headers = [("Content-Length", str(len(text))), ("Content-Type", "text/plain"), ("Connection", "close")]
+        guest.send(h11.Response(status_code=refusal.status, headers=headers, reason=text))
+        guest.send(h11.Data(text))
+        guest.send(h11.EndOfMessage())
+
+
+def _pass_response(server: _Peer, guest: _Peer, exchange: secrets.Exchange, *, scrubbed: bool) -> None:
+    while isinstance(response := server.receive(), h11.InformationalResponse):
+        pass
+    if not isinstance(response, h11.Response):
+        raise Refused(502, "the server closed the connection without answering")
+    if scrubbed and dict(response.headers).get(b"content-encoding", b"identity").lower() != b"identity":
+        raise Refused(502, "the response is compressed, so it cannot be searched for secrets")
+    dropped = _FOR_THIS_HOP | ({b"content-length"} if scrubbed else set())
+    headers = [
+        (exchange.scrub(k), exchange.scrub(v)) for k, v in response.headers.raw_items() if k.lower() not in dropped
+    ]
+    guest.send(h11.Response(status_code=response.status_code, headers=headers, reason=exchange.scrub(response.reason)))
+    while isinstance(event := server.receive(), h11.Data):
+        if data := exchange.scrub_body(bytes(event.data)):
+            guest.send(h11.Data(data))
+    if rest := exchange.scrub_body(b""):
+        guest.send(h11.Data(rest))
+    guest.send(h11.EndOfMessage())
+
+
+def _split(url: bytes, default_port: int) -> tuple[str, int, bytes]:
+    try:
+        parts = urlsplit(url.decode("ascii"))
+        target = (parts.path or "/") + (f"?{parts.query}" if parts.query else "")
+        return (parts.hostname or "").rstrip("."), parts.port or default_port, target.encode()
+    except ValueError:
+        raise Refused(400, "the URL is malformed") from None
+
+
+def _wait(guest: socket.socket, sockets: list[socket.socket]) -> list[socket.socket]:
+    """Those of `sockets` that can be read. Raises if the box has ended, so that its threads end too."""
+    poll = select.poll()
+    poll.register(guest, 0)  # A hang-up is reported unasked.
+    for each in sockets:
+        poll.register(each, select.POLLIN)
+    ready = dict(poll.poll(_IDLE_SECONDS * 1000))
+    if readable := [each for each in sockets if each.fileno() in ready]:
+        return readable
+    raise ConnectionAbortedError
+
+
+def _splice(guest: socket.socket, server: socket.socket) -> None:
+    server.settimeout(_IDLE_SECONDS)
+    other = {guest: server, server: guest}
+    while other:
+        for source in _wait(guest, list(other)):
+            if data := source.recv(_READ_BYTES):
+                other[source].sendall(data)
+            else:
+                other.pop(source).shutdown(socket.SHUT_WR)

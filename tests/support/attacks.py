@@ -1,0 +1,21 @@
+"""What a hostile box tries: the link, the frames as code for it to run, and what its crash then says."""
+
+ATTACKS = {
+    "garbage": ("mailbox", "[HEADER.pack(1000) + bytes(range(250)) * 4]", "cannot be decoded"),
+    "garbage-control": ("control", "[HEADER.pack(1000) + bytes(range(250)) * 4]", "cannot be decoded"),
+    "huge-length": ("mailbox", "[HEADER.pack(2**32 - 1)]", "over the limit"),
+    "huge-length-control": ("control", "[HEADER.pack(2**20)]", "over the limit"),
+    "endless-frame": ("mailbox", "(HEADER.pack(66 << 20) + bytes(1 << 20) for _ in count())", "cannot be decoded"),
+    "forged-replies": ("mailbox", "[Call(1, Tell('stuck', b'')), Ready()]", "Ready out of turn"),
+    "forged-result": ("mailbox", "[Result(0, b'')]", "cannot be decoded"),
+    "forged-command": ("control", "[Run(1, ['true'], {}, None, None, None)]", "cannot be decoded"),
+    "forged-output": ("control", "[Data(1, 1, b'x')]", "lane that is not open"),
+    "forged-end": ("control", "[Ended(7, 0)]", "job that it does not have"),
+    "forged-connection": ("control", "[Connected(-1)]", "connection that it cannot have"),
+    "flood-of-pongs": ("control", "repeat(Pong())", "Pong out of turn"),
+    "flood-of-acks": ("control", "repeat(Ack(1, 0, 1))", "never sent"),
+    "flood-of-asks": ("mailbox", "(Call(n, Ask('stuck', b'', None, False)) for n in count())", "requests open"),
+    "flood-unread": ("mailbox", "repeat(pack(Call(0, Tell('nobody', b''))) * 500)", "does not read"),
+    "flood-of-bytes": ("mailbox", "repeat(pack(Call(0, Tell('stuck', encode(bytes(1 << 20))))))", "handler_timeout"),
+    "flood-of-timers": ("mailbox", "(Call(n, SetTimer(n, 999, bytes(1 << 20))) for n in count())", "handler_timeout"),
+}

@@ -1,0 +1,221 @@
+"""Files into and out of a box, and mounts."""
+
+import contextlib
+import errno
+import io
+import math
+import os
+import socket
+import stat
+import struct
+
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+import boxwood
+from boxwood import Machine, Mount, StartFailed
+from boxwood.machines.services import fuse
+from boxwood.machines.services.shared_folder import ROOT, SharedFolder, WriteQuota
+from boxwood.transport.archive import Entry, read_tree
+from boxwood.transport.framing import ProtocolError, pack
+
+vm = pytest.mark.vm
+
+
+def contents(folder):
+    return {
+        str(path.relative_to(folder)): os.readlink(path) if path.is_symlink() else path.is_dir() or path.read_bytes()
+        for path in folder.rglob("*")
+    }
+
+
+@vm
+def test_read_and_write(box):
+    data = bytes(range(256)) * 20_000
+    box.write("/new/folder/$(odd) name é", data)
+    box.write("text", "é")
+    box.write("empty", io.BytesIO())
+    assert [box.read(path) for path in ("/new/folder/$(odd) name é", "/root/text", "empty")] == [
+        data,
+        "é".encode(),
+        b"",
+    ]
+
+
+@vm
+def test_errors_are_the_usual_ones_and_name_the_path(box, tmp_path):
+    for kind, call in [
+        (FileNotFoundError, lambda: box.read("/nowhere")),
+        (FileNotFoundError, lambda: box.download("/nowhere", tmp_path / "out")),
+        (FileNotFoundError, lambda: box.upload(tmp_path / "nowhere", "/in")),
+        (IsADirectoryError, lambda: box.write("/usr/../usr/share", bytes(5_000_000))),
+        (NotADirectoryError, lambda: box.write("/etc/passwd/nowhere", "")),
+    ]:
+        with pytest.raises(kind, match=r"nowhere|/usr/share"):
+            call()
+    with pytest.raises(OSError, match="use download"):
+        box.read("/dev/zero")
+    assert list(tmp_path.iterdir()) == []
+
+
+@vm
+def test_a_tree_goes_there_and_back(box, tmp_path):
+    source = tmp_path / "source"
+    (source / "deep/empty").mkdir(parents=True)
+    (source / "deep/big").write_bytes(os.urandom(3_000_000))
+    (source / os.fsdecode(b"not utf-8 \xff\n")).write_text("odd")
+    (source / "deep/link").symlink_to("../run.sh")
+    (source / "run.sh").write_text("#!/bin/sh\necho ran")
+    (source / "run.sh").chmod(0o755)
+    box.upload(source, "/work/")
+    assert box.exec("/work/source/deep/link").stdout == b"ran\n"
+    box.download("/work/source", tmp_path / "back")
+    box.download("/work/source/run.sh", f"{tmp_path}/single/")
+    assert contents(tmp_path / "back") == contents(source)
+    assert os.access(tmp_path / "single/run.sh", os.X_OK)
+
+
+@vm
+def test_a_download_writes_nothing_outside_its_destination(box, tmp_path, caplog):
+    outside, destination = tmp_path / "outside", tmp_path / "destination"
+    for folder in (outside, destination):
+        folder.mkdir()
+    (destination / "planted").symlink_to(outside / "victim")
+    box.exec(
+        f"mkdir /offer; cd /offer; ln -s {outside} absolute; ln -s ../outside relative; ln -s . self; "
+        "ln -s self/.. indirect; echo x > planted; chmod 4755 planted; mkfifo pipe; mknod disk b 8 0"
+    )
+    box.download("/offer", destination)
+    assert (contents(outside), contents(destination)) == ({}, {"planted": b"x\n", "self": "."})
+    assert not (destination / "planted").stat().st_mode & stat.S_ISUID
+    assert "left 3 links out" in caplog.text
+    box.exec("truncate -s 1T /offer/sparse")
+    with pytest.raises(OSError, match="More data than the box's disk can hold"):
+        box.download("/offer/sparse", destination / "sparse")
+
+
+NAMES = st.sampled_from([b"a", b"b", b"planted", b"..", b".", b"", b"../outside", b"a/b", b"\0"])
+TARGETS = st.lists(st.sampled_from([b"a", b"b", b"..", b".", b"", b"outside"]), min_size=1, max_size=4).map(b"/".join)
+ENTRIES = st.builds(
+    Entry, st.lists(NAMES, max_size=3), st.sampled_from(["file", "folder", "link"]), st.just(0o644), st.just(0), TARGETS
+)
+
+
+@given(st.lists(ENTRIES, max_size=8))
+def test_no_stream_that_a_guest_could_forge_leaves_the_destination(tmp_path_factory, entries):
+    top = tmp_path_factory.mktemp("top")
+    for name in ("outside", "destination"):
+        (top / name).mkdir()
+    (top / "destination/planted").symlink_to(top / "outside")
+    for entry in entries:
+        stream = io.BytesIO(b"".join(map(pack, [Entry([], "folder"), entry, Entry([], "end")])))
+        with contextlib.suppress(ProtocolError, OSError):
+            read_tree(stream, str(top / "destination"), max_bytes=math.inf, trusted=False)
+    assert (sorted(os.listdir(top)), os.listdir(top / "outside")) == (["destination", "outside"], [])
+    links = [path for path in (top / "destination").rglob("*") if path.is_symlink() and path.name != "planted"]
+    assert all(os.path.realpath(link).startswith(str(top / "destination")) for link in links)
+
+
+@vm
+def test_a_full_disk_is_enospc_in_the_guest_and_takes_no_more_of_the_hosts(tmp_path):
+    with boxwood.sandbox(Machine(memory_mib=128, disk_mib=512, mounts=[Mount(tmp_path, "/m", read_only=False)])) as box:
+        assert b"No space left" in box.exec("fallocate -l 600M /most; cat /dev/zero > /rest").stderr
+        with pytest.raises(OSError, match="No space left") as error:
+            box.write("/more", bytes(20_000_000))
+        assert error.value.errno == errno.ENOSPC
+        assert b"No space left" in box.exec("truncate -s 300M /m/a; truncate -s 300M /m/b").stderr
+        assert box.exec("rm /m/a /most; truncate -s 300M /m/b; echo fine > /more").exit_code == 0
+
+
+@pytest.fixture(scope="module")
+def mounted(tmp_path_factory):
+    top = tmp_path_factory.mktemp("mounted")
+    for name in ("read", "write"):
+        (top / name).mkdir()
+    mounts = [Mount(top / "read", "/mnt/read"), Mount(top / "write", "/write", read_only=False)]
+    with boxwood.sandbox(Machine(mounts=mounts)) as box:
+        yield box, top
+
+
+@vm
+def test_a_mount_is_live_and_read_only_even_to_root(mounted):
+    box, top = mounted
+    for data in (b"short", os.urandom(1_000_000), b"again"):
+        (top / "read/file").write_bytes(data)
+        assert box.read("/mnt/read/file") == data
+    attack = "mount -i -o remount,rw /mnt/read; cd /mnt/read; echo x > file; touch new; rm file; mkdir d; chmod 0 file"
+    assert box.exec(attack).stderr.count(b"Read-only file system") == 5
+    assert contents(top / "read") == {"file": b"again"}
+
+
+@vm
+def test_a_mount_shows_nothing_outside_its_folder(mounted):
+    box, top = mounted
+    (top / "secret").write_text("host only")
+    (top / "write/absolute").symlink_to(top / "secret")
+    (top / "write/relative").symlink_to("../secret")
+    result = box.exec(f"cd /write; ln -s {top} made; cat absolute relative ../secret made/secret; rm made [ar]*")
+    assert (result.stdout, result.stderr.count(b"No such file")) == (b"", 4)
+
+
+@vm
+def test_a_writable_mount_behaves_like_a_folder(mounted):
+    box, top = mounted
+    script = """
+        set -e; cd /write; mkdir -p a/b; echo one > a/b/f; echo two >> a/b/f; mv a c; sed -i s/one/1/ c/b/f
+        cp /bin/true tool; chmod 4755 tool; ./tool; touch -d @1000 tool; ln -s c/b/f link; cat link
+        mkdir many; cd many; touch $(seq 300); ls | wc -l; cd ..; rm -r many
+        python3 -c "import os, tempfile; f = tempfile.TemporaryFile(dir='.'); f.write(b'x'); f.flush(); os.fstat(f.fileno())"
+    """
+    result = box.exec(script)
+    assert (result.stdout, result.stderr) == (b"1\ntwo\n300\n", b"")
+    assert sorted(contents(top / "write")) == ["c", "c/b", "c/b/f", "link", "tool"]
+    status = (top / "write/tool").stat()
+    assert (stat.S_IMODE(status.st_mode), status.st_mtime) == (0o755, 1000)
+
+
+@vm
+def test_a_missing_folder_is_named(tmp_path):
+    machine = Machine(mounts=[Mount(tmp_path / "gone", "/m")])
+    with pytest.raises(StartFailed, match="gone, which does not exist"), boxwood.sandbox(machine):
+        pass
+
+
+def test_a_hostile_guest_kernel_cannot_walk_out_of_a_shared_folder(tmp_path):
+    (tmp_path / "shared/folder").mkdir(parents=True)
+    (tmp_path / "secret").write_text("host only")
+    (tmp_path / "shared/up").symlink_to(tmp_path)
+    (tmp_path / "shared/link").symlink_to(tmp_path / "secret")
+    os.mkfifo(tmp_path / "shared/pipe")
+    shared = SharedFolder(str(tmp_path / "shared"), WriteQuota(10**6))
+    up, link, pipe, swapped = (shared.look_up(ROOT, name)[0] for name in (b"up", b"link", b"pipe", b"folder"))
+    (tmp_path / "shared/folder").rmdir()
+    (tmp_path / "shared/folder").symlink_to(tmp_path)
+    for attempt in [
+        *(lambda name=name: shared.look_up(ROOT, name) for name in (b"..", b"up/secret", b"/etc")),
+        *(lambda node=node: shared.look_up(node, b"secret") for node in (up, swapped)),
+        *(lambda node=node: shared.open(node, os.O_RDONLY) for node in (link, pipe)),
+        lambda: shared.entries(up),
+        lambda: shared.truncate(link, 0),
+        lambda: shared.change_mode(link, 0),
+        lambda: shared.create(up, b"new", stat.S_IFREG),
+        lambda: shared.rename((ROOT, b"link"), (ROOT, b"../moved")),
+        lambda: shared.write(1, 0, b"to the host's own output"),
+    ]:
+        with pytest.raises(OSError, match="Errno"):
+            attempt()
+    shared.close()
+    assert (sorted(os.listdir(tmp_path)), (tmp_path / "secret").read_text()) == (["secret", "shared"], "host only")
+
+
+@given(st.lists(st.tuples(st.integers(1, 44), st.integers(0, 3), st.binary(max_size=100)), max_size=10))
+def test_garbage_to_the_mount_server_gets_errors_and_changes_nothing(tmp_path_factory, requests):
+    folder = tmp_path_factory.mktemp("shared")
+    guest, host = socket.socketpair()
+    with guest:
+        for opcode, node, body in requests:
+            guest.sendall(struct.pack("<IIQQ16x", 40 + len(body), opcode, 1, node) + body)
+        guest.shutdown(socket.SHUT_WR)
+        fuse.serve(str(folder), None, host)
+    assert contents(folder) == {}

@@ -1,0 +1,193 @@
+"""A box's network and secrets. Every server here is the test's own, on loopback."""
+
+import base64
+import logging
+import secrets
+import socket
+import ssl
+import subprocess
+import zipfile
+from hashlib import sha256
+from pathlib import Path
+from types import SimpleNamespace
+
+import psutil
+import pytest
+import trustme
+
+import boxwood
+from boxwood import Machine, Network, Secret, StartFailed
+from boxwood.machines.services.egress import is_public
+
+from support import servers
+
+vm = pytest.mark.vm
+
+FETCH = """
+import os, sys, urllib.request
+for url in sys.argv[1:]:
+    try:
+        print(urllib.request.urlopen(url).status)
+    except OSError as error:
+        print(error)
+"""
+
+
+def fetch(box, *urls, **env):
+    return box.exec(["python3", "-c", FETCH, *urls], env=env).stdout.decode().splitlines()
+
+
+@pytest.fixture
+def web(tmp_path, monkeypatch):
+    """Two plain servers and two with TLS, under an authority that the host trusts."""
+    authority, tls = trustme.CA(), ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
+    authority.issue_cert("localhost").configure_cert(tls)
+    authority.cert_pem.write_to_path(tmp_path / "ca.pem")
+    monkeypatch.setenv("SSL_CERT_FILE", str(tmp_path / "ca.pem"))
+    with (
+        servers.serving(tmp_path) as plain,
+        servers.serving(tmp_path) as other,
+        servers.serving(tmp_path, tls) as secure,
+        servers.serving(tmp_path, tls) as other_secure,
+    ):
+        for server in (plain, other, secure, other_secure):
+            server.host = f"localhost:{server.server_port}"
+        yield SimpleNamespace(
+            plain=plain, other=other, secure=secure, other_secure=other_secure, ca=tmp_path / "ca.pem"
+        )
+
+
+@vm
+def test_only_allowed_hosts_are_reached(web):
+    with boxwood.sandbox(Machine(network=Network(allow=[web.plain.host, web.secure.host]))) as box:
+        box.upload(web.ca, "/ca.pem")
+        urls = [f"http://{web.plain.host}", f"https://{web.secure.host}"]
+        urls += [f"http://{web.other.host}", f"https://{web.other_secure.host}"]
+        results = fetch(box, *urls, SSL_CERT_FILE="/ca.pem")
+        assert results[:2] == ["200", "200"]
+        assert ["is not in this box's Network(allow=...)" in each for each in results[2:]] == [True, True]
+        assert "refused" in fetch(box, urls[0], no_proxy="*")[0]  # Around the proxy there is only its own loopback.
+    assert (web.other.requests, web.other_secure.requests) == ([], [])
+
+
+@vm
+def test_a_wildcard_does_not_open_the_hosts_loopback(web):
+    with boxwood.sandbox(Machine(network=Network(allow=["*"]))) as box:
+        urls = [f"http://{host}:{web.plain.server_port}" for host in ("localhost", "127.0.0.1", "2130706433", "127.1")]
+        assert ["is a private address" in each for each in fetch(box, *urls, no_proxy="")] == [True] * 4
+    assert web.plain.requests == []
+
+
+def test_which_addresses_are_public():
+    private = ["127.0.0.2", "0.0.0.0", "10.1.2.3", "192.168.0.1", "169.254.1.1", "100.64.0.1", "224.0.0.1"]
+    private += ["::1", "fe80::1%eth0", "fd00::1", "::ffff:10.0.0.1", "64:ff9b::a00:1", "2002:a00:1::"]
+    assert [address for address in [*private, "8.8.8.8"] if is_public(address)] == ["8.8.8.8"]
+
+
+@vm
+@pytest.mark.timeout(300)
+def test_pip_and_apt_work_against_an_allowed_host(web, tmp_path):
+    files = tmp_path / "files"
+    (files / "package/DEBIAN").mkdir(parents=True)
+    with zipfile.ZipFile(files / "tiny-1.0-py3-none-any.whl", "w") as wheel:
+        wheel.writestr("tiny.py", "print('tiny')")
+        wheel.writestr("tiny-1.0.dist-info/METADATA", "Metadata-Version: 2.1\nName: tiny\nVersion: 1.0\n")
+        wheel.writestr("tiny-1.0.dist-info/WHEEL", "Wheel-Version: 1.0\nRoot-Is-Purelib: true\nTag: py3-none-any\n")
+        wheel.writestr("tiny-1.0.dist-info/RECORD", "")
+    control = "Package: tiny\nVersion: 1\nArchitecture: all\nMaintainer: test\nDescription: test\n"
+    (files / "package/DEBIAN/control").write_text(control)
+    (files / "package/from-apt").write_text("apt\n")
+    subprocess.run(["dpkg-deb", "--nocheck", "-b", "package", "tiny.deb"], cwd=files, check=True, capture_output=True)
+    deb = (files / "tiny.deb").read_bytes()
+    (files / "Packages").write_text(
+        f"{control}Filename: tiny.deb\nSize: {len(deb)}\nSHA256: {sha256(deb).hexdigest()}\n"
+    )
+    with boxwood.sandbox(Machine(network=Network(allow=[web.plain.host, web.secure.host]))) as box:
+        box.upload(web.ca, "/ca.pem")
+        box.write("/etc/apt/sources.list", f"deb [trusted=yes] http://{web.plain.host}/files ./")
+        result = box.exec(
+            f"pip install -q --cert /ca.pem --no-index -f https://{web.secure.host}/files/ tiny && "
+            "(apt-get update && apt-get install tiny) >&2 && python3 -m tiny && cat /from-apt"
+        )
+    assert result.stdout == b"tiny\napt\n", result.stderr.decode()
+
+
+@vm
+def test_a_published_port_reaches_the_guest_from_loopback_and_after_a_restart(vm_stage):
+    port = servers.free_port()
+    serve = (
+        "import socket; server = socket.create_server(('127.0.0.1', 8000))\n"
+        "def serve():\n    while True:\n"
+        "        with server.accept()[0] as peer, peer.makefile('rb') as file: peer.sendall(file.read().upper())\n"
+        "threading.Thread(target=serve).start()"
+    )
+    machine = Machine(network=Network(ports={8000: port}))
+    system = vm_stage.start(vm_stage.puppet("a", on_start=serve, machine=machine))
+    for _ in range(2):
+        system.ref("a").ask("")
+        with socket.create_connection(("127.0.0.1", port)) as connection, connection.makefile("rb") as replies:
+            connection.sendall(b"x" * 2_000_000)
+            connection.shutdown(socket.SHUT_WR)
+            assert replies.read() == b"X" * 2_000_000
+        listening = [each.laddr.ip for each in psutil.Process().net_connections() if each.laddr.port == port]
+        assert set(listening) == {"127.0.0.1"}
+        system.ref("a").kill()
+    system.ref("a").ask("")
+    with pytest.raises(StartFailed, match=f"cannot publish port {port}: Address already in use"):
+        system.supervisor("tested").start_child(vm_stage.puppet("b", machine=machine))
+
+
+CALL = """
+import base64, urllib.request
+key = os.environ['API_KEY']
+def call(host, authorization):
+    request = urllib.request.Request(f'https://{host}/?key={key}', b'body', {'Authorization': authorization, 'Host': 'x'})
+    with urllib.request.urlopen(request) as response:
+        self.seen.append(response.headers['X-Echo'] + response.read().decode())
+call(%(named)r, 'Bearer ' + key)
+call(%(named)r, 'Basic ' + base64.b64encode(b'me:' + key.encode()).decode())
+call(%(other)r, 'Bearer ' + key)
+open('/root/responses', 'w').write(str(self.seen)); os.sync()
+key, self.seen
+"""
+
+
+@vm
+def test_a_secret_reaches_its_host_and_is_nowhere_in_the_guest(vm_stage, web, caplog):
+    caplog.set_level(logging.DEBUG)
+    value = "sk-" + secrets.token_hex(20)
+    machine = Machine(
+        network=Network(allow=[web.other_secure.host]), secrets=[Secret("API_KEY", value, [web.secure.host])]
+    )
+    system = vm_stage.start(vm_stage.puppet("a", machine=machine))
+    a = system.ref("a")
+    a.exec("cat >> $SSL_CERT_FILE", stdin=web.ca.read_bytes())
+    placeholder, responses = a.ask(CALL % {"named": web.secure.host, "other": web.other_secure.host}, timeout=100)
+
+    basic = base64.b64encode(f"me:{value}".encode())
+    seen = [(path, headers["Authorization"], headers["Host"], body) for path, headers, body in web.secure.requests]
+    assert seen == [
+        (f"/?key={value}", each, web.secure.host, b"body") for each in (f"Bearer {value}", f"Basic {basic.decode()}")
+    ]
+    assert web.other_secure.requests[0][1]["Authorization"] == f"Bearer {placeholder}"
+    assert responses[0].count(placeholder) == 3
+    assert a.exec("echo $API_KEY").stdout.decode() == f"{placeholder}\n"
+
+    qemu = psutil.Process(system.status()["a"].pid)
+    (ram,) = [each for each in qemu.memory_maps(grouped=False) if each.path.endswith("/ram")]
+    with open(f"/proc/{qemu.pid}/mem", "rb") as memory:
+        memory.seek(int(ram.addr.partition("-")[0], 16))
+        places = [memory.read(ram.size)]
+    (overlay,) = [each.path for each in qemu.open_files() if each.path.endswith("disk.qcow2")]
+    places.append(Path(overlay).read_bytes())
+    assert [placeholder.encode() in place for place in places] == [True, True]  # The search can find things.
+    places.append(f"{caplog.text}{machine}{qemu.environ()}{qemu.cmdline()}".encode())
+    assert [value.encode() in place or basic in place for place in places] == [False] * 3
+
+
+@vm
+def test_a_secret_is_not_sent_to_a_server_that_the_host_does_not_trust(web, monkeypatch):
+    monkeypatch.delenv("SSL_CERT_FILE")
+    with boxwood.sandbox(Machine(secrets=[Secret("API_KEY", "value", [web.secure.host])])) as box:
+        assert "cannot make a trusted connection" in fetch(box, f"https://{web.secure.host}")[0]
+    assert web.secure.requests == []
