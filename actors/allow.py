@@ -30,6 +30,9 @@ class Allow:
 
 
 ANY_ORDINARY = Allow(send=["*"], publish=["*"], subscribe=["*"])
+# For pool members and sandboxes. Unlike a user's own `Allow()` it has no checkpoints either, or one
+# pristine machine could leave word for the next.
+ONLY_REPLY = Allow()
 
 
 def permits(allow: Allow, verb: Verb, name: str) -> bool:

@@ -32,3 +32,20 @@ def show(what: str, seconds: list[float]) -> float:
 def judge(what: str, value: float, at_most: float) -> bool:
     print(f"{what:58} {value:9.3f}   target: at most {at_most:g}   {'met' if value <= at_most else 'MISSED'}")
     return value <= at_most
+
+
+class PeakGrowth:
+    """The most that this process's resident memory grows within a `with` block, as the kernel recorded it."""
+
+    mib = 0.0
+
+    def __enter__(self) -> "PeakGrowth":
+        Path("/proc/self/clear_refs").write_text("5")  # Resets the peak.
+        self._before = self._peak_mib()
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.mib = self._peak_mib() - self._before
+
+    def _peak_mib(self) -> float:
+        return int(re.findall(r"VmHWM:\s*(\d+)", Path("/proc/self/status").read_text())[0]) / 1024

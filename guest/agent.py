@@ -27,6 +27,7 @@ def run(mailbox_fd: int, control_fd: int, source_dir: str, kernel: Kernel | None
         os.close(output)
         leash.close()
         if kernel:
+            os.close(kernel.bulk_fd)
             os.setsid()
             Path("/proc/self/oom_score_adj").write_text("500")
         actor_process.run(mailbox_fd, actor_leash, actor_output, source_dir)
@@ -51,7 +52,7 @@ class _Agent:
         self._kernel = kernel
         self._reported = False
         self._poller = Poller()
-        self._jobs = Jobs(control.send, self._poller) if kernel else None
+        self._jobs = Jobs(control.send, self._poller, kernel.bulk_fd) if kernel else None
         self._child_ended, wakeup = os.pipe2(os.O_NONBLOCK | os.O_CLOEXEC)
         os.set_blocking(output, False)
         signal.set_wakeup_fd(wakeup, warn_on_full_buffer=False)

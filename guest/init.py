@@ -35,8 +35,8 @@ def main() -> None:
     os.environ.clear()
     os.environ.update(json.loads(Path("/run/boxwood/environment.json").read_text()))
     os.chdir("/root")
-    machine = kernel.Kernel()
     mailbox, control = _open_port("mailbox"), _open_port("control")
+    machine = kernel.Kernel(_open_port("bulk"))
     os.sync()
     # A collection would write to every object, and so copy the template's pages into each box.
     gc.collect()

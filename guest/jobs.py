@@ -32,7 +32,8 @@ class _Child:
 
 
 class Jobs:
-    def __init__(self, send: Callable[[Frame], None], poller: Poller) -> None:
+    def __init__(self, send: Callable[[Frame], None], poller: Poller, bulk_fd: int) -> None:
+        self._bulk_fd = bulk_fd
         self._send = send
         self._poller = poller
         self._lanes = Lanes(send, poller)
@@ -74,7 +75,8 @@ class Jobs:
                 self._children[self._fork(child, lambda: command.become(frame, group), frame)] = child
             case control.Transfer():
                 child = _Child(frame.job)
-                self._children[self._fork(child, lambda: transfer.carry_out(frame), frame)] = child
+                pid = self._fork(child, lambda: transfer.carry_out(frame, self._bulk_fd), frame, keep=self._bulk_fd)
+                self._children[pid] = child
             case control.MountAt():
                 device = mounts.mount(frame)
                 self._fork(_Child(frame.job), lambda: mounts.relay(device), frame, keep=device)
@@ -182,6 +184,6 @@ def _leave_the_agent(streams: list[int], keep: int) -> None:
         os.dup2(fd, target)
     os.closerange(3, keep)
     os.closerange(keep + 1, _HIGHEST_FD)
-    if keep == 2:  # When memory runs out, a command goes before the actor does, and a mount's relay after.
+    if keep == 2:  # When memory runs out, a command goes before the actor does, and Boxwood's own helpers after.
         with open("/proc/self/oom_score_adj", "wb", 0) as score:
             score.write(b"1000")

@@ -40,7 +40,8 @@ def stay_responsive() -> None:
 class Kernel:
     """Opens its files ahead, since the box may delete them."""
 
-    def __init__(self) -> None:
+    def __init__(self, bulk_fd: int) -> None:
+        self.bulk_fd = bulk_fd
         self._random = os.open("/dev/urandom", os.O_RDWR)
         self._vmstat = os.open("/proc/vmstat", os.O_RDONLY)
         self._hosts = os.open("/run/hosts", os.O_WRONLY | os.O_CREAT, 0o644)

@@ -5,11 +5,12 @@ import math
 import os
 import shutil
 
+from boxwood.guest.bulk import BulkPort
 from boxwood.transport import archive
 from boxwood.transport.control import Transfer
 
 
-def carry_out(transfer: Transfer) -> int:
+def carry_out(transfer: Transfer, bulk_fd: int) -> int:
     """Gives 0 or an errno."""
     path = transfer.path
     try:
@@ -25,6 +26,9 @@ def carry_out(transfer: Transfer) -> int:
                         shutil.copyfileobj(source, target)
                 case "download":
                     archive.write_tree(path, output)
+                case "upload" if transfer.bulk:
+                    port = BulkPort(bulk_fd)
+                    archive.read_tree(port, path, max_bytes=math.inf, trusted=True, copy=port.copy)
                 case "upload":
                     archive.read_tree(source, path, max_bytes=math.inf, trusted=True)
     except OSError as error:

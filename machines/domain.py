@@ -86,7 +86,7 @@ def _add_devices(devices: Element, domain: Domain, base: str) -> None:
     _add(disk, "address", type="virtio-mmio")
 
     _add(_add(devices, "controller", type="virtio-serial", index="0", ports="4"), "address", type="virtio-mmio")
-    for port in ("mailbox", "control"):
+    for port in ("mailbox", "control", "bulk"):
         channel = _add(devices, "channel", type="unix")
         _add(channel, "source", mode="connect", path=f"{folder}/{port}")
         _add(channel, "target", type="virtio", name=port)

@@ -28,6 +28,7 @@ class GuestMachine:
     """An `Incarnation`. Its sockets are fresh, so the host knows who speaks from the socket alone."""
 
     console: socket.socket
+    bulk: socket.socket | None = None
     pid: int
 
     def __init__(self, workspace: Workspace, context: zmq.Context[Any]) -> None:
@@ -62,6 +63,9 @@ class GuestMachine:
             while not link.accept(0.1):
                 if not self.alive or time.monotonic() > deadline:
                     raise self._failure("never connected")
+
+    def connect_bulk(self, bulk: socket.socket) -> None:
+        self.bulk = self._resources.enter_context(bulk)
 
     def await_boot(self, circumstances: str) -> None:
         if Booted() not in self.control.wait(_BOOT_SECONDS):

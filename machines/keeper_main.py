@@ -35,6 +35,8 @@ max_core = 0
 """
 _PR_SET_DUMPABLE = 4
 _PR_SET_THP_DISABLE = 41
+_LOG_CHECK_MS = 2_000
+_MAX_LOG_BYTES = 1024 * 1024
 _MIGRATION_SECONDS = 60
 
 
@@ -62,6 +64,7 @@ class Keeper:
         libvirt.registerErrorHandler(lambda *_: None, None)
         libvirt.virEventRegisterDefaultImpl()
         threading.Thread(target=self._run_events, daemon=True).start()
+        libvirt.virEventAddTimeout(_LOG_CHECK_MS, lambda *_: self._trim_logs(), None)
         self._connection = libvirt.open(f"qemu:///embed?root={root}")
         self._connection.domainEventRegisterAny(None, libvirt.VIR_DOMAIN_EVENT_ID_LIFECYCLE, self._on_event, None)
 
@@ -117,6 +120,13 @@ class Keeper:
     def _run_events(self) -> None:
         while True:
             libvirt.virEventRunDefaultImpl()
+
+    def _trim_logs(self) -> None:
+        """A guest that misuses its devices can make QEMU complain without end."""
+        for log in self._root.glob("log/qemu/*.log"):
+            with suppress(OSError):
+                if log.stat().st_size > _MAX_LOG_BYTES:
+                    os.truncate(log, 0)
 
     def _on_event(self, _connection: Any, domain: Any, event: int, *_: Any) -> None:
         if event == libvirt.VIR_DOMAIN_EVENT_STOPPED:

@@ -34,6 +34,7 @@ from boxwood.transport.limits import MIB
 # QEMU keeps a private copy of the kernel and initramfs that it is given: 17 MiB that a restored
 # machine never reads. The kernel's header is enough to give it the same devices.
 _KERNEL_HEADER_BYTES = 64 * 1024
+_CONNECT_SECONDS = 30
 
 _tsc_khz = functools.cache(hypervisor.tsc_khz)
 
@@ -158,15 +159,13 @@ class VmFactory:
                 mode=mode,
                 ram=relative(template.folder / "ram"),
             )
-            with socket.socket(socket.AF_UNIX) as listener:
-                listener.bind(self._workspace.short(machine.folder / "console"))
-                listener.listen(1)
-                listener.settimeout(30)
+            with self._listen(machine, "console") as console, self._listen(machine, "bulk") as bulk:
                 for file in machine.folder.iterdir():
                     hand_to_qemu(file)
                 machine.adopt(keeper.do(Create(described)))
                 # With the host connected before the state loads, the guest sees no break in its ports.
-                machine.connect(listener.accept()[0])
+                machine.connect(console.accept()[0])
+                machine.connect_bulk(bulk.accept()[0])
             if mode == "copy":
                 keeper.do(Thaw(described.name, relative(template.folder / "state")))
             else:
@@ -175,6 +174,11 @@ class VmFactory:
             machine.close()
             raise
         return machine
+
+    def _listen(self, machine: GuestMachine, name: str) -> socket.socket:
+        listener = socket.create_server(self._workspace.short(machine.folder / name), family=socket.AF_UNIX)
+        listener.settimeout(_CONNECT_SECONDS)
+        return listener
 
     def _name(self, machine: GuestMachine) -> str:
         return f"boxwood-{self._workspace.id}-{machine.folder.name}"

@@ -8,7 +8,7 @@ from typing import Literal
 import msgspec
 
 from boxwood.actors.actor import Actor, Box
-from boxwood.actors.allow import ANY_ORDINARY, Allow
+from boxwood.actors.allow import ANY_ORDINARY, ONLY_REPLY, Allow
 from boxwood.actors.errors import StartFailed
 from boxwood.actors.host import pykka_child, source
 from boxwood.actors.host.address import Address
@@ -35,7 +35,9 @@ def address_for(declaration: Declaration, parent: Address | None) -> Address:
         address.members = [address_for(child, address) for child in declaration.children]
     elif isinstance(declaration, Pool):
         address = Address(declaration.name, "pool", declaration.mailbox_size, parent)
-        address.members = [_worker_address(name, declaration, address, Allow()) for name in member_names(declaration)]
+        address.members = [
+            _worker_address(name, declaration, address, ONLY_REPLY) for name in member_names(declaration)
+        ]
     else:
         address = _worker_address(declaration.name, declaration, parent, ANY_ORDINARY)
     return address

@@ -1,7 +1,7 @@
 """A box with no actor class, for commands and files alone."""
 
 from boxwood.actors.actor import Box
-from boxwood.actors.allow import Allow
+from boxwood.actors.allow import ONLY_REPLY
 from boxwood.actors.box_ref import BoxRef
 from boxwood.actors.machine import Machine
 from boxwood.supervisors.declarations import Child, Supervisor
@@ -36,5 +36,5 @@ def sandbox(machine: Machine | None = None) -> _Sandbox:
 
     It is not restarted: after a crash its calls raise, so that lost files are never a surprise.
     """
-    child = Child(_NAME, Box, machine=machine, restart="temporary", allow=Allow(), shutdown_timeout=1)
+    child = Child(_NAME, Box, machine=machine, restart="temporary", allow=ONLY_REPLY, shutdown_timeout=1)
     return _Sandbox(Supervisor("sandboxes", [child]))

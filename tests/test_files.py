@@ -8,6 +8,7 @@ import os
 import socket
 import stat
 import struct
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 from hypothesis import given
@@ -74,6 +75,19 @@ def test_a_tree_goes_there_and_back(box, tmp_path):
     box.download("/work/source/run.sh", f"{tmp_path}/single/")
     assert contents(tmp_path / "back") == contents(source)
     assert os.access(tmp_path / "single/run.sh", os.X_OK)
+
+
+@vm
+def test_uploads_work_side_by_side_and_after_one_has_failed(tmp_path):
+    data = os.urandom(9_000_001)
+    (tmp_path / "big").write_bytes(data)
+    with boxwood.sandbox() as box, ThreadPoolExecutor(3) as threads:
+        list(threads.map(lambda path: box.upload(tmp_path / "big", path), ["a", "b", "c"]))
+        box.upload(tmp_path / "big", "/dev/shm/d")
+        with pytest.raises(OSError, match="/etc/passwd/e"):
+            box.upload(tmp_path / "big", "/etc/passwd/e")
+        box.upload(tmp_path / "big", "f")
+        assert [box.read(path) == data for path in ("a", "b", "c", "/dev/shm/d", "f")] == [True] * 5
 
 
 @vm
@@ -166,7 +180,7 @@ def test_a_writable_mount_behaves_like_a_folder(mounted):
         set -e; cd /write; mkdir -p a/b; echo one > a/b/f; echo two >> a/b/f; mv a c; sed -i s/one/1/ c/b/f
         cp /bin/true tool; chmod 4755 tool; ./tool; touch -d @1000 tool; ln -s c/b/f link; cat link
         mkdir many; cd many; touch $(seq 300); ls | wc -l; cd ..; rm -r many
-        python3 -c "import os, tempfile; f = tempfile.TemporaryFile(dir='.'); f.write(b'x'); f.flush(); os.fstat(f.fileno())"
+        python3 -c "import os, tempfile; f = tempfile.TemporaryFile(dir='.'); f.write(b'x'); os.fstat(f.fileno())"
     """
     result = box.exec(script)
     assert (result.stdout, result.stderr) == (b"1\ntwo\n300\n", b"")

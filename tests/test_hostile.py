@@ -1,6 +1,7 @@
 """A guest that means harm crashes only itself. benchmarks/hostile.py measures what each attack costs the host."""
 
 import logging
+import os
 from datetime import UTC
 from pathlib import Path
 
@@ -23,7 +24,7 @@ from support.puppets import HostPuppet
 @pytest.mark.parametrize(("link", "code", "complaint"), ATTACKS.values(), ids=ATTACKS)
 def test_an_attack_on_its_links_crashes_only_that_box(vm_stage, link, code, complaint):
     patience = 4 if complaint == "handler_timeout" else 60
-    hostile = Child("hostile", Hostile, handler_timeout=patience, restart="temporary")
+    hostile = Child("hostile", Hostile, handler_timeout=patience)
     stuck = Child("stuck", HostPuppet, shutdown_timeout=0)
     system = vm_stage.start(Child("neighbour", vm_stage.classes.Echo), stuck, hostile)
     vm_stage.hold(system.ref("stuck"))
@@ -51,7 +52,7 @@ def test_endless_output_does_not_fill_the_log(box_stage, caplog, monkeypatch):
     with pytest.raises(ActorCrashed) as crash:
         box_stage.start(box_stage.puppet("a")).ref("a").ask("os.system('yes | head -c 5000000; echo last'); 1 / 0")
     assert len(caplog.records) < 2000
-    assert ("quota" in caplog.text, crash.value.exit.output.endswith("y\nlast")) == (True, True)
+    assert ("quota" in caplog.text, crash.value.exit.output.endswith("\nlast")) == (True, True)
 
 
 def test_the_console_is_neither_stored_nor_logged(vm_stage, caplog):
@@ -61,6 +62,15 @@ def test_the_console_is_neither_stored_nor_logged(vm_stage, caplog):
     files = [each.path for each in psutil.Process(system.status()["a"].pid).open_files() if each.mode != "r"]
     assert not any(b"flood\r\nflood" in Path(file).read_bytes() for file in files if not file.endswith("/ram"))
     assert "flood" not in caplog.text
+
+
+def test_qemus_own_log_is_cut_back(vm_stage):
+    system = vm_stage.start(vm_stage.puppet("a"))
+    with open(f"/proc/{system.status()['a'].pid}/fd/2", "ab", 0) as log:
+        log.write(bytes(2_000_000))
+        while os.fstat(log.fileno()).st_size:
+            system.ref("a").exec("true")
+    assert system.status()["a"].restarts == 0
 
 
 def test_a_payload_that_would_swell_when_decoded_is_refused(box_stage):

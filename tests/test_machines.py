@@ -7,7 +7,7 @@ import time
 import psutil
 import pytest
 
-from boxwood import ActorCrashed, Image, Machine, StartFailed
+from boxwood import ActorCrashed, Machine
 from boxwood.testing import restart_of
 
 IN_A_VM = "assert b'boxwood.guest.init' in open('/proc/1/cmdline', 'rb').read()\n"
@@ -103,18 +103,6 @@ def test_a_machine_has_the_size_that_was_declared(vm_stage):
     a = vm_stage.start(vm_stage.puppet("a", machine=machine)).ref("a")
     cpus, memory, disk = a.ask("import shutil; os.cpu_count(), os.sysconf('SC_PHYS_PAGES'), shutil.disk_usage('/')[0]")
     assert (cpus, 300 < memory / 256 <= 384, 900 < disk / 2**20 <= 1024) == (2, True, True)
-
-
-@pytest.mark.timeout(400)
-def test_apt_and_pip_add_to_the_image(vm_stage):
-    machine = Machine(image=Image.debian().apt("jq").pip("six==1.16.0"))
-    a = vm_stage.start(vm_stage.puppet("a", machine=machine)).ref("a")
-    assert a.ask("import six; six.__version__, os.popen('echo [7] | jq .[0]').read()") == ["1.16.0", "7\n"]
-
-
-def test_an_unknown_package_is_named(vm_stage):
-    with pytest.raises(StartFailed, match="Unable to locate package boxwood-no-such-package"):
-        vm_stage.start(vm_stage.puppet("a", machine=Machine(image=Image.debian().apt("boxwood-no-such-package"))))
 
 
 def test_boxes_come_back_when_the_keeper_is_killed(vm_stage):

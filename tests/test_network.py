@@ -141,7 +141,8 @@ CALL = """
 import base64, urllib.request
 key = os.environ['API_KEY']
 def call(host, authorization):
-    request = urllib.request.Request(f'https://{host}/?key={key}', b'body', {'Authorization': authorization, 'Host': 'x'})
+    headers = {'Authorization': authorization, 'Host': 'elsewhere'}
+    request = urllib.request.Request(f'https://{host}/?key={key}', b'body', headers)
     with urllib.request.urlopen(request) as response:
         self.seen.append(response.headers['X-Echo'] + response.read().decode())
 call(%(named)r, 'Bearer ' + key)

@@ -55,9 +55,10 @@ def test_a_box_in_a_pool_may_only_reply_unless_allowed(box_stage):
     system = box_stage.start(
         box_stage.pool("mute", 1, allow=None), box_stage.pool("chatty", 1, allow=Allow(send=["pro*"]))
     )
-    with pytest.raises(ActorCrashed, match="NotAllowed"):
-        system.ref("mute").ask("self.note('psst')")
-    system.ref("chatty").ask("self.note('hello')")
+    for code in ["self.note('psst')", "self.checkpoint('psst')"]:
+        with pytest.raises(ActorCrashed, match="NotAllowed"):
+            system.ref("mute").ask(code)
+    system.ref("chatty").ask("self.checkpoint(1); self.note('hello')")
     assert box_stage.heard() == "hello"
 
 

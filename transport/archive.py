@@ -5,12 +5,13 @@ and a path is a list of names that cannot leave the destination.
 """
 
 import errno
+import functools
 import os
 import secrets
 import stat
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
-from typing import Annotated, BinaryIO, Literal
+from typing import Annotated, BinaryIO, Literal, Protocol
 
 import msgspec
 
@@ -20,6 +21,13 @@ _MAX_HEADER_BYTES = 32 * 1024
 _COPY_BYTES = 1024 * 1024
 _BYTES_PER_ENTRY = 4096
 _FOLDER = os.O_RDONLY | os.O_DIRECTORY | os.O_NOFOLLOW
+
+#: Moves so many bytes from the source to a file.
+Copy = Callable[[BinaryIO, int], None]
+
+
+class Source(Protocol):
+    def read(self, size: int, /) -> bytes: ...
 
 
 class Entry(Frame):
@@ -60,7 +68,7 @@ def write_tree(path: str, output: BinaryIO) -> None:
     output.flush()
 
 
-def read_tree(source: BinaryIO, path: str, *, max_bytes: float, trusted: bool) -> list[str]:
+def read_tree(source: Source, path: str, *, max_bytes: float, trusted: bool, copy: Copy | None = None) -> list[str]:
     """Make `path` what the stream holds, merging into a folder that is there. No link below it is followed.
 
     From a source that is not trusted, a link that could lead out of `path` is left out, and its
@@ -85,7 +93,7 @@ def read_tree(source: BinaryIO, path: str, *, max_bytes: float, trusted: bool) -
             continue
         *folders, name = [base or b".", *entry.names]
         with _opened(parent, folders) as folder:
-            _place(entry, source, folder, name)
+            _place(entry, copy or functools.partial(_copy, source), folder, name)
     return left_out
 
 
@@ -103,10 +111,10 @@ def replacing(folder: int, name: bytes, mode: int) -> Iterator[BinaryIO]:
         raise
 
 
-def _place(entry: Entry, source: BinaryIO, folder: int, name: bytes) -> None:
+def _place(entry: Entry, copy: Copy, folder: int, name: bytes) -> None:
     if entry.kind == "file":
         with replacing(folder, name, entry.mode) as file:
-            _copy(source, file, entry.size)
+            copy(file, entry.size)
     elif entry.kind == "link":
         with suppress(FileNotFoundError):
             os.unlink(name, dir_fd=folder)
@@ -137,7 +145,7 @@ def _opened(parent: bytes, names: list[bytes]) -> Iterator[int]:
         os.close(fd)
 
 
-def _read_entry(source: BinaryIO) -> Entry:
+def _read_entry(source: Source) -> Entry:
     unpacker: Unpacker[Entry] = Unpacker(Entry, _MAX_HEADER_BYTES)
     unpacker.feed(header := _read_exactly(source, HEADER.size))
     unpacker.pop()  # Refuses a length that is over the limit.
@@ -147,13 +155,13 @@ def _read_entry(source: BinaryIO) -> Entry:
     return entry
 
 
-def _read_exactly(source: BinaryIO, size: int) -> bytes:
+def _read_exactly(source: Source, size: int) -> bytes:
     data = source.read(size)
     if len(data) < size:
         raise EOFError
     return data
 
 
-def _copy(source: BinaryIO, output: BinaryIO, size: int) -> None:
+def _copy(source: Source, output: BinaryIO, size: int) -> None:
     while size:
         size -= output.write(_read_exactly(source, min(size, _COPY_BYTES)))

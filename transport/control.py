@@ -51,6 +51,8 @@ class Transfer(Frame):
     job: int
     kind: Literal["read", "write", "download", "upload"]
     path: str
+    #: An upload's bytes come on the bulk port, not in its lane.
+    bulk: bool = False
 
 
 class MountAt(Frame):

@@ -39,6 +39,8 @@ class Incarnation(Protocol):
     control: Link[FromAgent]
     #: What the machine itself prints. It does not block.
     console: socket.socket
+    #: A faster way in for uploads, if it has one. The host never reads from it.
+    bulk: socket.socket | None
     pid: int
 
     def kill(self, *, wait: bool = False) -> None: ...

@@ -129,7 +129,7 @@ class BoxCell(Worker):
             self._send(self._start)
             return
         self.guest = self._jobs = GuestJobs(
-            self.address.name, self._services, self._send_control, self._inbox, self.office.timers
+            self.address.name, self._services, self._send_control, self._inbox, self.office.timers, machine.bulk
         )
         self._jobs.equip().add_done_callback(lambda equipped: self.post(lambda: self._start_actor(equipped)))
 

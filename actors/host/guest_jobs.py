@@ -67,12 +67,19 @@ class GuestJobs:
     """`begin` is for any thread. All else runs on the cell's."""
 
     def __init__(
-        self, name: str, services: Services, send: Callable[[Frame], None], inbox: PollingInbox, timers: Timers
+        self,
+        name: str,
+        services: Services,
+        send: Callable[[Frame], None],
+        inbox: PollingInbox,
+        timers: Timers,
+        bulk: socket.socket | None,
     ) -> None:
         self.env = services.env
         self.capacity_bytes = services.capacity_bytes
         self.send = send
         self._name = name
+        self._free_bulk = bulk
         self._services = services
         self._inbox = inbox
         self._timers = timers
@@ -98,6 +105,11 @@ class GuestJobs:
                 raise ActorCrashed(*self._crash.args)
             job.job = next(self._numbers)
             self._open[job.job] = begun = _Job(self, job.job, lanes)
+            if isinstance(job, control.Transfer) and job.kind == "upload" and (bulk := self._free_bulk):
+                self._free_bulk, job.bulk = None, True
+                begun.sockets[INPUT].close()
+                begun.sockets[INPUT] = bulk.dup()
+                begun.ended.add_done_callback(lambda ended: self._release_bulk(bulk, ended))
             self.post(lambda: self._start(begun, job, timeout))
         return begun
 
@@ -165,6 +177,13 @@ class GuestJobs:
         self.send(request)
         if timeout is not None:
             self._later(timeout, lambda: self._time_out(job))
+
+    def _release_bulk(self, bulk: socket.socket, ended: Future[int]) -> None:
+        if not ended.exception() and ended.result() == 0:
+            self._free_bulk = bulk
+        else:  # Unread bytes are left in it, so later uploads use their lanes. This also frees the sender.
+            with suppress(OSError):
+                bulk.shutdown(socket.SHUT_RDWR)
 
     def _later(self, seconds: float, action: Action) -> None:
         self._timers.after(seconds, lambda: self.post(action))

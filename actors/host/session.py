@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, assert_never
 import msgspec
 
 from boxwood.actors import checks, futures
-from boxwood.actors.allow import RESERVED_PREFIX, Verb, permits
+from boxwood.actors.allow import ONLY_REPLY, RESERVED_PREFIX, Verb, permits
 from boxwood.actors.box_ref import BoxRef, Guest
 from boxwood.actors.errors import AskTimeout, BadMessage, Deadlock, NoSuchActor, NotAllowed
 from boxwood.actors.host import deadlocks
@@ -131,6 +131,8 @@ class Session:
                 self._link(cell, self._watchable(name))
             case requests.Cancel(handle):
                 self._cancel(handle)
+            case requests.SaveCheckpoint() | requests.LoadCheckpoint() if self._allow is ONLY_REPLY:
+                raise NotAllowed(f"{me.name} may only reply; give its pool an Allow to let it keep checkpoints")
             case requests.SaveCheckpoint(payload):
                 return self.office.checkpoints.save(me.name, payload)
             case requests.LoadCheckpoint():

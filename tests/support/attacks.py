@@ -6,7 +6,7 @@ ATTACKS = {
     "huge-length": ("mailbox", "[HEADER.pack(2**32 - 1)]", "over the limit"),
     "huge-length-control": ("control", "[HEADER.pack(2**20)]", "over the limit"),
     "endless-frame": ("mailbox", "(HEADER.pack(66 << 20) + bytes(1 << 20) for _ in count())", "cannot be decoded"),
-    "forged-replies": ("mailbox", "[Call(1, Tell('stuck', b'')), Ready()]", "Ready out of turn"),
+    "forged-start": ("mailbox", "[Ready()]", "Ready out of turn"),
     "forged-result": ("mailbox", "[Result(0, b'')]", "cannot be decoded"),
     "forged-command": ("control", "[Run(1, ['true'], {}, None, None, None)]", "cannot be decoded"),
     "forged-output": ("control", "[Data(1, 1, b'x')]", "lane that is not open"),

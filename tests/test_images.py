@@ -1,0 +1,162 @@
+"""Building, caching and pruning images."""
+
+import contextlib
+import os
+import shutil
+import subprocess
+import tarfile
+
+import pytest
+
+import boxwood
+from boxwood import Image, Machine, StartFailed
+from boxwood.actors.image import steps_of
+from boxwood.machines import cache, debian, home, images, inventory, rootfs
+from boxwood.machines.workspace import Workspace
+
+from support import programs, servers
+from support.programs import BOXWOOD
+
+pytestmark = [pytest.mark.vm, pytest.mark.timeout(400)]
+
+
+@pytest.fixture(autouse=True)
+def own_cache(tmp_path, monkeypatch):
+    """A cache of the test's own, which begins with links to the files of Debian and the kernel."""
+    shared, own = home.cache_dir() / "v1", tmp_path / "home/cache/v1"
+    for item in inventory.listing():
+        if item.folder.parent.name in ("kernels", "wheels") or item.about.startswith("Image.debian(), which"):
+            shutil.copytree(item.folder, own / item.folder.relative_to(shared), copy_function=link_or_copy)
+    monkeypatch.setenv("BOXWOOD_HOME", str(tmp_path / "home"))
+    yield
+    shutil.rmtree(own)
+
+
+def link_or_copy(source, target):
+    try:
+        os.link(source, target)
+    except OSError:
+        shutil.copy(source, target)
+
+
+def build(image):
+    with contextlib.closing(Workspace()) as workspace:
+        return images.image(workspace, steps_of(image))
+
+
+def cached():
+    return {item.folder: cache.identity(item.folder) for item in inventory.listing()}
+
+
+def test_steps_add_to_the_image(tmp_path):
+    programs.write(tmp_path / "app/data/note", "copied\n")
+    image = (
+        Image.debian().apt("jq").pip("six==1.16.0").copy(tmp_path / "app", "/opt/").run("cp /opt/app/data/note /ran")
+    )
+    with boxwood.sandbox(Machine(image=image)) as box:
+        result = box.exec("echo [7] | jq .[0]; python -c 'import six; print(six.__version__)'; cat /ran; ls -d /.build")
+    assert result.stdout == b"7\n1.16.0\ncopied\n"
+
+
+def test_only_what_changed_is_built_again(tmp_path):
+    note = programs.write(tmp_path / "note", "one")
+    start = Image.debian().run("date +%N > /first")
+    first = build(start.copy(note, "/note"))
+    before = cached()
+    os.utime(note, (1, 1))
+    assert (
+        build(start.copy(shutil.copy(note, tmp_path / "moved"), "/note")) == build(start.copy(note, "/note")) == first
+    )
+    note.write_text("two")
+    second = build(start.copy(note, "/note"))
+    assert cached().items() - before.items() == {(second, cache.identity(second))}
+    with tarfile.open(second / rootfs.ARCHIVE) as archive:
+        assert archive.extractfile("./note").read() == b"two"
+
+
+@pytest.mark.parametrize(
+    ("image", "complaint"),
+    [
+        (Image.debian().apt("boxwood-no-such-package"), "Unable to locate package boxwood-no-such-package"),
+        (Image.debian().pip("six==999"), "No matching distribution found for six==999"),
+        (Image.debian().run(r"printf '\033[2Jit %s\n' broke; exit 3"), r"failed:\n.*\\x1b\[2Jit broke"),
+        (Image.debian().copy("/no/such/file", "/x"), "cannot read /no/such/file: No such file"),
+        (Image.oci("./no-such.tar"), "there is no file or folder .*no-such.tar"),
+        (Image.oci(__file__), "is not a whole tar archive"),
+    ],
+    ids=["apt", "pip", "run", "copy", "missing", "not-an-archive"],
+)
+def test_a_failing_step_names_its_cause_and_leaves_the_cache_as_it_was(image, complaint):
+    before = cached()
+    with pytest.raises(StartFailed, match=complaint), boxwood.sandbox(Machine(image=image)):
+        pass
+    assert (cached(), os.listdir(home.cache_dir() / "v1/run")) == (before, [])
+
+
+def make_layout(layout, layer):
+    for words in (
+        ["init", "--layout", layout],
+        ["new", "--image", f"{layout}:v1"],
+        ["raw", "add-layer", "--image", f"{layout}:v1", layer],
+        ["config", "--image", f"{layout}:v1", "--config.env", "FROM_IMAGE=a=b"],
+    ):
+        subprocess.run(["umoci", *words], check=True)
+    return layout
+
+
+def test_an_image_from_a_registry_runs_with_its_environment_and_is_fetched_once(tmp_path):
+    with contextlib.closing(Workspace()) as workspace:
+        layout = make_layout(tmp_path / "layout", debian.base(workspace) / rootfs.ARCHIVE)
+    address = f"127.0.0.1:{servers.free_port()}"
+    settings = (
+        f"version: 0.1\nstorage: {{filesystem: {{rootdirectory: {tmp_path}/store}}}}\nhttp: {{addr: '{address}'}}"
+    )
+    machine = Machine(image=Image.oci(f"{address}/team/python:v1").run("echo $FROM_IMAGE > /built"))
+    with programs.running("docker-registry", "serve", programs.write(tmp_path / "registry.yml", settings)) as registry:
+        programs.read_until(registry, "listening on")
+        push = [
+            "skopeo",
+            "copy",
+            "-q",
+            "--dest-tls-verify=false",
+            f"oci:{layout}:v1",
+            f"docker://{address}/team/python:v1",
+        ]
+        subprocess.run(push, check=True)
+        with pytest.raises(StartFailed, match="manifest unknown"):
+            build(Image.oci(f"{address}/team/python:v2"))
+        build(machine.image)
+    with boxwood.sandbox(machine) as box:
+        assert box.exec("cat /built; echo $FROM_IMAGE").stdout == b"a=b\na=b\n"
+
+
+@pytest.mark.parametrize("form", ["layout", "tagged layout", "docker save"])
+def test_a_local_image_is_unpacked_and_one_with_no_python_is_refused(tmp_path, form):
+    with tarfile.open(tmp_path / "layer.tar", "w") as layer:
+        layer.add(programs.write(tmp_path / "hello", "hello"), "hello")
+    layout = make_layout(tmp_path / "layout", tmp_path / "layer.tar")
+    subprocess.run(["skopeo", "copy", "-q", f"oci:{layout}:v1", f"docker-archive:{tmp_path}/saved.tar"], check=True)
+    image = Image.oci(
+        {"layout": layout, "tagged layout": f"oci:{layout}:v1", "docker save": tmp_path / "saved.tar"}[form]
+    )
+    with tarfile.open(build(image) / rootfs.ARCHIVE) as archive:
+        assert archive.extractfile("./hello").read() == b"hello"
+    with pytest.raises(StartFailed, match=r"has no Python 3\.11 or later"), boxwood.sandbox(Machine(image=image)):
+        pass
+
+
+def test_images_lists_the_cache_and_prunes_only_what_is_old_and_unused():
+    old, recent, used = (build(Image.debian().run(f"true {name}")) for name in ("old", "recent", "used"))
+    with contextlib.closing(Workspace()) as running:
+        running.use(used)
+        for folder in (old, used):
+            os.utime(folder, (0, 0))
+        assert "in use         Image.debian().run('true used')" in programs.run(*BOXWOOD, "images").stdout
+        assert "removed Image.debian().run('true old')" in programs.run(*BOXWOOD, "images", "prune").stdout
+        assert [folder.exists() for folder in (old, recent, used)] == [False, True, True]
+        programs.run(*BOXWOOD, "images", "prune", "--all")
+        assert list(cached()) == [used]
+
+
+def test_the_default_image_has_the_hosts_python_or_the_nearest_newer():
+    assert [debian.release((3, minor)) for minor in (11, 12, 13, 14)] == ["bookworm", "trixie", "trixie", "trixie"]
