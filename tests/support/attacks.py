@@ -17,5 +17,10 @@ ATTACKS = {
     "flood-of-asks": ("mailbox", "(Call(n, Ask('stuck', b'', None, False)) for n in count())", "requests open"),
     "flood-unread": ("mailbox", "repeat(pack(Call(0, Tell('nobody', b''))) * 500)", "does not read"),
     "flood-of-bytes": ("mailbox", "repeat(pack(Call(0, Tell('stuck', encode(bytes(1 << 20))))))", "handler_timeout"),
-    "flood-of-timers": ("mailbox", "(Call(n, SetTimer(n, 999, bytes(1 << 20))) for n in count())", "handler_timeout"),
+    "flood-of-timers": (
+        "mailbox",
+        "(Call(n, SetTimer(n, 999, encode(bytes(1 << 20)))) for n in count())",
+        "handler_timeout",
+    ),
+    "flood-of-largest": ("mailbox", "repeat(pack(Call(0, Tell('stuck', encode(bytes(64 << 20))))))", "handler_timeout"),
 }
