@@ -1,5 +1,14 @@
 """What a hostile box tries: the link, the frames as code for it to run, and what its crash then says."""
 
+from boxwood.actors.message import encode
+from boxwood.transport.frames import Call
+from boxwood.transport.framing import pack
+from boxwood.transport.requests import Tell
+
+# Valid tells of 64 MiB each, written in pieces since the guest has no room for a whole one.
+_HEAD = bytes(pack(Call(0, Tell("stuck", encode(bytes(64 << 20)))))[: -64 << 20])
+_LARGEST_TELLS = f"(piece for _ in count() for piece in [{_HEAD!r}, *[bytes(1 << 20)] * 64])"
+
 ATTACKS = {
     "garbage": ("mailbox", "[HEADER.pack(1000) + bytes(range(250)) * 4]", "cannot be decoded"),
     "garbage-control": ("control", "[HEADER.pack(1000) + bytes(range(250)) * 4]", "cannot be decoded"),
@@ -22,5 +31,5 @@ ATTACKS = {
         "(Call(n, SetTimer(n, 999, encode(bytes(1 << 20)))) for n in count())",
         "handler_timeout",
     ),
-    "flood-of-largest": ("mailbox", "repeat(pack(Call(0, Tell('stuck', encode(bytes(64 << 20))))))", "handler_timeout"),
+    "flood-of-largest": ("mailbox", _LARGEST_TELLS, "handler_timeout"),
 }
