@@ -21,6 +21,7 @@ from boxwood.actors.image import steps_of
 from boxwood.actors.message import encode
 from boxwood.machines.backend import LocalBackend
 from boxwood.machines.cache import digest
+from boxwood.machines.services import secrets
 from boxwood.machines.services.offer import Offer
 from boxwood.supervisors.declarations import Child, Declaration, Pool, Supervisor, member_names, walk
 from boxwood.transport.frames import Load, Start
@@ -122,6 +123,8 @@ class Nursery:
         if offer is None and (machine.mounts or machine.secrets):
             raise StartFailed(f"{declaration.name} has mounts or secrets, which need a VM, not process isolation")
         env = dict(offer.env if offer else machine.env or {})
+        arguments = encode((declaration.args, declaration.kwargs))
+        secrets.check_absent(machine.secrets, {**code.files, "its arguments": arguments, "its env": encode(env)})
         after_start = bool(offer and (offer.mounts or offer.serve_proxy))
         load = msgspec.structs.replace(code, env=env, after_start=after_start)
         return Spec(hardware, load, digest(hardware, code_id, env, after_start)), offer

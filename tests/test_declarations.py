@@ -2,7 +2,7 @@
 
 import pytest
 
-from boxwood import Actor, Allow, Backoff, Box, Child, Image, Machine, Pool, Supervisor
+from boxwood import Actor, Allow, Backoff, Box, Child, Image, Machine, Mount, Network, Pool, Secret, Supervisor
 
 from support.puppets import BoxTyped
 
@@ -60,6 +60,14 @@ def local_box():
         (lambda: Machine(source="app.py"), TypeError, "source must be a list or tuple"),
         (lambda: Image.debian().apt("jq; rm -rf /"), ValueError, "not the name of a Debian package"),
         (lambda: Image.debian().pip("--index-url=x"), ValueError, "is an option"),
+        (lambda: Network(allow=["https://example.com/"]), ValueError, "not 'https://example.com/'"),
+        (lambda: Network(ports={80: 70_000}), ValueError, "from 1 to 65535, not 70000"),
+        (lambda: Pool("p", Box, 2, machine=Machine(network=Network(ports=[80]))), ValueError, "cannot all publish"),
+        (lambda: Mount(".", "data"), ValueError, "guest_path must be an absolute path other than /, not 'data'"),
+        (lambda: Machine(mounts=[Mount(".", "/a"), Mount(".", "/a/b")]), ValueError, "cannot overlap"),
+        (lambda: Secret("KEY", "value\n", ["example.com"]), ValueError, "has a newline"),
+        (lambda: Secret("KEY", "value", ["*"]), ValueError, "needs hosts"),
+        (lambda: Image.debian().copy("a", "b"), ValueError, "dest must be an absolute path, not 'b'"),
         (lambda: Allow(send="tester"), TypeError, "send must be a list or tuple, not 'tester'"),
     ],
 )

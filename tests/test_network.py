@@ -16,10 +16,11 @@ import pytest
 import trustme
 
 import boxwood
-from boxwood import Machine, Network, Secret, StartFailed
+from boxwood import Child, Machine, Network, Secret, StartFailed
 from boxwood.machines.services.egress import is_public
 
 from support import servers
+from support.puppets import BoxPuppet
 
 vm = pytest.mark.vm
 
@@ -192,3 +193,9 @@ def test_a_secret_is_not_sent_to_a_server_that_the_host_does_not_trust(web, monk
     with boxwood.sandbox(Machine(secrets=[Secret("API_KEY", "value", [web.secure.host])])) as box:
         assert "cannot make a trusted connection" in fetch(box, f"https://{web.secure.host}")[0]
     assert web.secure.requests == []
+
+
+def test_a_secret_that_would_travel_with_the_code_is_refused(host_stage):
+    machine = Machine(secrets=[Secret("API_KEY", "class BoxPuppet", ["localhost"])])
+    with pytest.raises(StartFailed, match=r"the value of the secret API_KEY is in support/puppets\.py"):
+        host_stage.start(Child("a", BoxPuppet, machine=machine))

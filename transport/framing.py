@@ -39,6 +39,9 @@ class Unpacker(Generic[F]):
     def feed(self, data: bytes | memoryview) -> None:
         self._buffer += data
 
+    def clear(self) -> None:
+        self._buffer = bytearray()
+
     @property
     def missing(self) -> int:
         """How many more bytes the frame in progress is known to need."""

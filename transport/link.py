@@ -105,3 +105,6 @@ class Link(Generic[F]):
 
     def close(self) -> None:
         self.socket.close()
+        # A dead box's cell is remembered, and must not keep a guest's last 66 MiB with it.
+        self._unpacker.clear()
+        self._unsent.clear()

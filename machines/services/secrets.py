@@ -6,9 +6,10 @@ import base64
 import binascii
 import functools
 import hashlib
+import itertools
 import json
 import ssl
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from typing import TYPE_CHECKING
 from urllib.parse import quote
@@ -19,10 +20,23 @@ from boxwood.actors.errors import StartFailed
 if TYPE_CHECKING:
     import trustme
 
+# A shorter value could well be in a file by chance.
+_SHORTEST_SEARCHED_FOR = 8
+
 
 def placeholder(secret: Secret) -> str:
     """It says nothing of the value."""
     return f"boxwood-secret-{hashlib.sha256(secret.name.encode()).hexdigest()[:24]}"
+
+
+def check_absent(secrets: Sequence[Secret], sent: Mapping[str, bytes]) -> None:
+    """Refuse to send a secret's value into the guest along with its code. `sent` is keyed by description."""
+    for secret, (what, content) in itertools.product(secrets, sent.items()):
+        if len(secret.value) >= _SHORTEST_SEARCHED_FOR and secret.value.encode() in content:
+            raise StartFailed(
+                f"the value of the secret {secret.name} is in {what}, which would go into the box. "
+                "Keep it out of there: read it from the host's environment"
+            )
 
 
 @functools.cache
