@@ -50,23 +50,13 @@ class Session:
         self._held_bytes = 0
 
     def call(self, request: requests.Request) -> Future[bytes]:
-        self.check_alive()
-        match request:
-            case requests.Ask():
-                return self._ask(request)
-            case requests.Tell(to, payload):
-                return self.office.send(self._recipient(to), Letter(Deliver(self._name, payload, False), len(payload)))
-            case requests.CountWorkers(name):
-                return futures.resolved(encode(len(self._recipient(name).workers) or 1))
-            case requests.Publish(topic, payload):
-                if topic.startswith(RESERVED_PREFIX):
-                    raise NotAllowed(f"only Boxwood itself publishes topics like {topic!r}")
-                self._check("publish", topic)
-                return self.office.publish(Published(self._name, payload, topic), wait=True)
-        assert self._cell is not None
-        with self._lock:  # Nothing may be set up once `revoke` has cleared away.
+        if self._cell is None:
+            return self._carry_out(request)
+        # A killed actor's thread runs on. Without the lock, it could pass the check, and then send
+        # after its successor has, or set a timer after `revoke` has cleared them.
+        with self._lock:
             self.check_alive()
-            return self._call_for(self._cell, request) or ACCEPTED
+            return self._carry_out(request)
 
     def ref(self, name: str) -> Ref:
         address = self.office.addresses.get(checks.name("an actor's name", name))
@@ -114,6 +104,22 @@ class Session:
             undo, size = self._handles.pop(handle, (None, 0))
             self._held_bytes -= size
             return undo
+
+    def _carry_out(self, request: requests.Request) -> Future[bytes]:
+        match request:
+            case requests.Ask():
+                return self._ask(request)
+            case requests.Tell(to, payload):
+                return self.office.send(self._recipient(to), Letter(Deliver(self._name, payload, False), len(payload)))
+            case requests.CountWorkers(name):
+                return futures.resolved(encode(len(self._recipient(name).workers) or 1))
+            case requests.Publish(topic, payload):
+                if topic.startswith(RESERVED_PREFIX):
+                    raise NotAllowed(f"only Boxwood itself publishes topics like {topic!r}")
+                self._check("publish", topic)
+                return self.office.publish(Published(self._name, payload, topic), wait=True)
+        assert self._cell is not None
+        return self._call_for(self._cell, request) or ACCEPTED
 
     def _call_for(self, cell: Worker, request: requests.Request) -> Future[bytes] | None:
         me = cell.address
