@@ -14,7 +14,7 @@ _RNDADDENTROPY = 0x40085203
 _RNDRESEEDCRNG = 0x5207
 _SIOCSIFFLAGS = 0x8914
 _IFF_UP_LOOPBACK_RUNNING = 0x49
-_MCL_CURRENT = 1
+_MCL_CURRENT, _MCL_ONFAULT = 1, 4
 _TOLERATED_LAG_NS = 250_000_000
 
 _libc = ctypes.CDLL(None, use_errno=True)
@@ -34,7 +34,7 @@ def bring_up_loopback() -> None:
 def stay_responsive() -> None:
     """Keep this process answering while others take all the CPU or all the memory."""
     os.sched_setscheduler(0, os.SCHED_FIFO | os.SCHED_RESET_ON_FORK, os.sched_param(50))
-    _libc.mlockall(_MCL_CURRENT)
+    _libc.mlockall(_MCL_CURRENT | _MCL_ONFAULT)  # Only what it uses: the rest stays shared with the actor.
 
 
 class Kernel:
