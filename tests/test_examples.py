@@ -3,9 +3,12 @@
 import gzip
 import json
 import re
+import runpy
 import sys
 
 import pytest
+
+from boxwood import Actor, Pool, Supervisor
 
 from support import programs
 from support.programs import BOXWOOD, EXAMPLES, REPOSITORY
@@ -61,6 +64,23 @@ def test_the_grader_tells_each_kind_of_wrong_solution_and_gives_each_a_pristine_
     assert (result.returncode, result.stdout.splitlines()[-1]) == (1, "3 of 9 passed")
     for number, reason in enumerate(wrong.values(), 1):
         assert re.search(rf"wrong: double \(sample {number}\): .*{reason}", result.stdout)
+
+
+def test_the_grader_does_not_blame_a_solution_for_a_failure_of_ours(start_tree, capsys):
+    class LostOnce(Actor):
+        def on_receive(self, message):
+            if not self.last_checkpoint():
+                self.checkpoint(True)
+                self.ref(self.name).kill()
+
+    grader = runpy.run_path(str(EXAMPLES / "grade.py"))
+    system, solutions = start_tree(Supervisor("t", [Pool("p", LostOnce, 1)])), [grader["Solution"]("one", "")]
+    assert grader["report"](system.ref("p"), solutions) == 0
+    system.supervisor("t").stop_child("p")
+    assert grader["report"](system.ref("p"), solutions) == 2
+    assert re.fullmatch(
+        "1 of 1 passed\nnot graded, .*\n1 could not be graded\n0 of 1 passed\n", capsys.readouterr().out
+    )
 
 
 @vm
