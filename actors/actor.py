@@ -132,6 +132,12 @@ class Box(Actor):
 
     machine: ClassVar[Machine] = Machine()
 
+    def on_restore(self) -> Any:
+        """Runs in place of `__init__`, `on_start` and `on_ready` when this actor carries on from a snapshot or a fork.
+
+        Timers, monitors, links and subscriptions are not copied, so this is the place to set them again.
+        """
+
 
 def _binding(actor: Actor) -> Binding:
     if actor._boxwood is None:

@@ -16,13 +16,16 @@ from typing import Any, BinaryIO, Literal, Protocol, TypeVar, cast
 from boxwood.actors import checks, futures
 from boxwood.actors.errors import BoxwoodError
 from boxwood.actors.process import DEFAULT_MAX_OUTPUT, ExecResult, Job, Process, as_file
-from boxwood.actors.ref import AsyncRef, Ref
+from boxwood.actors.ref import DEFAULT_TIMEOUT, AsyncRef, Ref
+from boxwood.actors.snapshot import Snapshot, id_of
 from boxwood.transport import archive, control
 from boxwood.transport.framing import ProtocolError, pack
 from boxwood.transport.limits import MAX_CONTROL_FRAME_BYTES, MAX_PAYLOAD_BYTES, MIB
 
 T = TypeVar("T")
 Path = str | os.PathLike[str]
+
+MAX_FORKS = 256
 
 
 class Guest(Protocol):
@@ -35,7 +38,19 @@ class Guest(Protocol):
     def begin(self, job: control.Job, timeout: float | None = None) -> Job: ...
 
 
+class Copier(Protocol):
+    """Copies one box's machine. Each method blocks, and `timeout` bounds the wait for its turn."""
+
+    def snapshot(self, timeout: float | None) -> Snapshot: ...
+
+    def restore(self, snapshot_id: str, timeout: float | None) -> bool: ...
+
+    def fork(self, count: int, timeout: float | None) -> list[str]: ...
+
+
 class HostContext(Protocol):
+    def copier(self, name: str) -> Copier: ...
+
     def guest(self, name: str) -> Guest:
         """Waits for a box that is restarting."""
 
@@ -129,6 +144,27 @@ class BoxRef(Ref):
                 extra={"actor": self.name},
             )
 
+    def snapshot(self, *, timeout: float | None = DEFAULT_TIMEOUT) -> Snapshot:
+        """Store the box's memory, processes and disk. They are on the host's disk when this returns.
+
+        Like `restore` and `fork`, it takes its turn in the mailbox, and waits up to `timeout` for that.
+        """
+        limit = _limit(timeout)
+        return self._copier().snapshot(limit)
+
+    def restore(self, snapshot: Snapshot | str, *, timeout: float | None = DEFAULT_TIMEOUT) -> bool:
+        """Put the box back as it was in a snapshot. False if only its files could be, since QEMU has changed."""
+        snapshot_id, limit = id_of(snapshot), _limit(timeout)
+        return self._copier().restore(snapshot_id, limit)
+
+    def fork(self, n: int = 1, *, timeout: float | None = DEFAULT_TIMEOUT) -> list[BoxRef]:
+        """Start `n` copies of the box as it is now. Each is a temporary child of its supervisor: `stop` ends it."""
+        count, limit = checks.count("n", n, minimum=1, maximum=MAX_FORKS), _limit(timeout)
+        return [BoxRef(self._context, name) for name in self._copier().fork(count, limit)]
+
+    def _copier(self) -> Copier:
+        return cast(HostContext, self._context).copier(self.name)
+
     @contextmanager
     def _transfer(
         self, kind: Literal["read", "write", "download", "upload"], path: Path
@@ -190,6 +226,10 @@ def start_command(
     return guest.begin(request, seconds)
 
 
+def _limit(timeout: float | None) -> float | None:
+    return None if timeout is None else checks.seconds("timeout", timeout)
+
+
 def _check_size(request: control.Run | control.Transfer) -> None:
     if len(pack(request)) > MAX_CONTROL_FRAME_BYTES - 64:
         raise ValueError(
@@ -240,6 +280,15 @@ class AsyncBoxRef(AsyncRef):
 
     async def download(self, guest_path: Path, host_path: Path) -> None:
         await _off_the_loop(lambda: self._box.download(guest_path, host_path))
+
+    async def snapshot(self, **options: Any) -> Snapshot:
+        return await _off_the_loop(lambda: self._box.snapshot(**options))
+
+    async def restore(self, snapshot: Snapshot | str, **options: Any) -> bool:
+        return await _off_the_loop(lambda: self._box.restore(snapshot, **options))
+
+    async def fork(self, n: int = 1, **options: Any) -> list[BoxRef]:
+        return await _off_the_loop(lambda: self._box.fork(n, **options))
 
 
 async def _off_the_loop(call: Callable[[], T]) -> T:

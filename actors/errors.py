@@ -64,6 +64,10 @@ class NotAllowed(BoxwoodError):
     """The request is outside this actor's `allow` or its quotas."""
 
 
+class SnapshotFailed(BoxwoodError):
+    """A snapshot cannot be taken, found or read. The box is as it was."""
+
+
 class AlreadyStarted(BoxwoodError):
     """The name is in use, or the child must be stopped first."""
 

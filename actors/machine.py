@@ -8,6 +8,7 @@ from dataclasses import dataclass, field
 from boxwood.actors import checks
 from boxwood.actors.access import Mount, Network, Secret
 from boxwood.actors.image import Image
+from boxwood.actors.snapshot import Snapshot, id_of
 
 MIN_MEMORY_MIB = 128
 MIN_DISK_MIB = 512
@@ -20,6 +21,7 @@ class Machine:
 
     `source` names the files and folders of `.py` files to send to the guest, in place of the
     local modules that Boxwood would find by following the imports of the box's module.
+    With `snapshot`, the box starts and restarts from that, and has its image and its size.
     """
 
     image: Image = field(default_factory=Image.debian)
@@ -31,6 +33,7 @@ class Machine:
     mounts: Sequence[Mount] = ()
     secrets: Sequence[Secret] = ()
     source: Sequence[str | os.PathLike[str]] | None = None
+    snapshot: Snapshot | str | None = None
 
     def __post_init__(self) -> None:
         checks.instance("image", self.image, Image)
@@ -55,3 +58,5 @@ class Machine:
         if self.source is not None:
             paths = checks.sequence("source", self.source)
             object.__setattr__(self, "source", tuple(checks.path("a path in source", path) for path in paths))
+        if self.snapshot is not None:
+            object.__setattr__(self, "snapshot", id_of(self.snapshot))

@@ -4,7 +4,7 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 from boxwood.actors import crash
-from boxwood.actors.actor import Actor, Binding
+from boxwood.actors.actor import Actor, Binding, Box
 from boxwood.actors.context import Owner
 from boxwood.actors.errors import BadMessage, Rejected
 from boxwood.actors.hook_loop import HookLoop
@@ -39,6 +39,18 @@ class Runner:
             self._owner.started()
             if self._binding.stop_code is None:
                 self.loop.call(actor.on_ready)
+            return self._conclude(_NO_REPLY)
+        except BaseException as error:
+            return crash.describe(error)
+
+    def resume(self, name: str) -> Finished | None:
+        """Carry on as a copy of the box that this was."""
+        try:
+            assert isinstance(self.actor, Box)
+            self.actor.name = self._binding.name = name
+            self.actor.sender = None
+            self.loop.call(self.actor.on_restore)
+            self._owner.started()
             return self._conclude(_NO_REPLY)
         except BaseException as error:
             return crash.describe(error)

@@ -20,6 +20,7 @@ from boxwood.actors.errors import (
     NoSuchActor,
     NotAllowed,
     Rejected,
+    SnapshotFailed,
     StartFailed,
 )
 from boxwood.actors.image import Image
@@ -27,8 +28,10 @@ from boxwood.actors.machine import Machine
 from boxwood.actors.message import Message
 from boxwood.actors.process import ExecResult, Process
 from boxwood.actors.ref import Ref
+from boxwood.actors.snapshot import Snapshot
 from boxwood.supervisors.declarations import Backoff, Child, Pool, Supervisor
 from boxwood.supervisors.sandbox import sandbox
+from boxwood.supervisors.snapshots import Snapshots
 from boxwood.supervisors.system import System, start
 from boxwood.transport.exit import Exit
 
@@ -62,6 +65,9 @@ __all__ = [
     "Ref",
     "Rejected",
     "Secret",
+    "Snapshot",
+    "SnapshotFailed",
+    "Snapshots",
     "StartFailed",
     "Supervisor",
     "System",

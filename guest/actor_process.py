@@ -15,7 +15,7 @@ from boxwood.actors.runner import Runner
 from boxwood.actors.signatures import decode_arguments
 from boxwood.guest import loader
 from boxwood.guest.context import GuestContext
-from boxwood.transport.frames import Finished, Load, Result, Start, ToActor
+from boxwood.transport.frames import Continue, Finished, Hold, Load, Result, Resume, Start, ToActor
 from boxwood.transport.limits import MAX_MAILBOX_FRAME_BYTES
 from boxwood.transport.stream import Stream
 
@@ -28,7 +28,7 @@ def run(mailbox_fd: int, leash: socket.socket, output_fd: int, source_dir: str) 
         context = GuestContext(stream)
         leash.send(b"i")
         if leash.recv(1):  # A template is frozen in this wait.
-            random.seed()
+            _reseed()
             try:
                 finished = _live(context, source_dir)
             except BaseException as error:
@@ -41,6 +41,15 @@ def run(mailbox_fd: int, leash: socket.socket, output_fd: int, source_dir: str) 
             leash.send(b"d")
     finally:
         os._exit(1)  # Never return into the agent's code, and wait for none of the user's threads.
+
+
+def _reseed() -> None:
+    """Copies of a machine would otherwise repeat each other."""
+    random.seed()
+    if seed := getattr(sys.modules.get("numpy.random"), "seed", None):
+        seed()
+    if add := getattr(sys.modules.get("_ssl"), "RAND_add", None):
+        add(os.urandom(32), 32)
 
 
 def _take_standard_streams(output_fd: int) -> None:
@@ -69,7 +78,12 @@ def _live(context: GuestContext, source_dir: str) -> Finished:
     finished = runner.start(cls, *decode_arguments(cls, start.arguments))
     while finished is None:
         delivery = runner.loop.idle(context.next_frame)
-        assert not isinstance(delivery, Load | Start | Result)
-        finished = runner.handle(delivery)
+        assert not isinstance(delivery, Load | Start | Result | Continue | Resume)
+        if not isinstance(delivery, Hold):
+            finished = runner.handle(delivery)
+        elif resume := context.hold():
+            _reseed()
+            os.environ.update(resume.env)
+            finished = runner.resume(resume.name)
         del delivery  # It may be a quarter of the machine's memory.
     return finished

@@ -4,13 +4,14 @@ import os
 import signal
 import socket
 from contextlib import suppress
-from pathlib import Path
 
 from boxwood.guest import actor_process
+from boxwood.guest.cgroups import Groups
+from boxwood.guest.forking import leave_the_agent
 from boxwood.guest.jobs import Jobs
 from boxwood.guest.kernel import Kernel, stay_responsive
 from boxwood.guest.poller import Poller
-from boxwood.transport.control import Begin, Booted, Exited, Output, Ping, Pong, ToAgent
+from boxwood.transport.control import Begin, Booted, Exited, Output, Ping, Pong, Proceed, Suspend, Suspended, ToAgent
 from boxwood.transport.limits import MAX_CONTROL_FRAME_BYTES
 from boxwood.transport.stream import Stream
 
@@ -19,70 +20,114 @@ _PIPE_BYTES = 64 * 1024
 
 def run(mailbox_fd: int, control_fd: int, source_dir: str, kernel: Kernel | None) -> None:
     """Fork the actor process and serve until the host goes. `kernel` is None outside a VM."""
-    output, actor_output = os.pipe()
-    leash, actor_leash = socket.socketpair()
-    pid = os.fork()
-    if pid == 0:
-        os.close(control_fd)
-        os.close(output)
-        leash.close()
-        if kernel:
-            os.close(kernel.bulk_fd)
-            os.setsid()
-            Path("/proc/self/oom_score_adj").write_text("500")
-        actor_process.run(mailbox_fd, actor_leash, actor_output, source_dir)
-    os.close(mailbox_fd)
-    actor_leash.close()
-    if kernel:
-        stay_responsive()
     with suppress(EOFError, BrokenPipeError):
-        _Agent(Stream(control_fd, ToAgent, MAX_CONTROL_FRAME_BYTES), pid, leash, output, kernel).serve()
+        _Agent(mailbox_fd, Stream(control_fd, ToAgent, MAX_CONTROL_FRAME_BYTES), source_dir, kernel).serve()
 
 
 class _Agent:
-    """On `leash` the actor process says once that it is idle, is told to go, and says once that it is done."""
+    """On `_leash` the actor process says once that it is idle, is told to go, and says once that it is done."""
 
-    def __init__(
-        self, control: Stream[ToAgent], pid: int, leash: socket.socket, output: int, kernel: Kernel | None
-    ) -> None:
+    def __init__(self, mailbox_fd: int, control: Stream[ToAgent], source_dir: str, kernel: Kernel | None) -> None:
+        self._mailbox_fd = mailbox_fd
         self._control = control
-        self._pid = pid
-        self._leash = leash
-        self._output = output
+        self._source_dir = source_dir
         self._kernel = kernel
-        self._reported = False
+        self._groups = Groups() if kernel else None
+        self._suspended = False
         self._poller = Poller()
-        self._jobs = Jobs(control.send, self._poller, kernel.bulk_fd) if kernel else None
+        self._output, self._actor_output = os.pipe()
+        self._fork_actor()
+        self._jobs: Jobs | None = None
+        if kernel and self._groups:
+            stay_responsive()
+            self._jobs = Jobs(control.send, self._poller, self._groups, kernel.bulk_fd)
+        else:
+            os.close(mailbox_fd)  # A VM keeps it, for the actor that a copy of it may get.
         self._child_ended, wakeup = os.pipe2(os.O_NONBLOCK | os.O_CLOEXEC)
-        os.set_blocking(output, False)
+        os.set_blocking(self._output, False)
         signal.set_wakeup_fd(wakeup, warn_on_full_buffer=False)
         signal.signal(signal.SIGCHLD, lambda *_: None)
         signal.signal(signal.SIGINT, signal.SIG_IGN)
 
     def serve(self) -> None:
-        self._poller.watch(self._control.fd, self._obey)
+        self._poller.watch(self._control.fd, self._listen)
         self._poller.watch(self._output, self._forward_output)
-        self._poller.watch(self._leash.fileno(), self._hear_actor)
         self._poller.watch(self._child_ended, self._reap)
-        self._leash.recv(1)
         self._control.send(Booted())
         self._poller.run()
 
-    def _obey(self) -> None:
-        for frame in self._control.receive_some():
-            match frame:
-                case Begin():
-                    if self._kernel:
-                        self._kernel.begin(frame)
+    def _fork_actor(self) -> None:
+        self._leash, leash = socket.socketpair()
+        self._reported = False
+        group = self._groups.for_actor() if self._groups else None
+        self._pid = os.fork()
+        if self._pid == 0:
+            self._leash.close()
+            if group:
+                group.join()
+                leave_the_agent([self._mailbox_fd, leash.fileno(), self._actor_output], oom_score=500)
+                signal.signal(signal.SIGCHLD, signal.SIG_DFL)
+                signal.signal(signal.SIGINT, signal.default_int_handler)
+            else:
+                os.close(self._control.fd)
+                os.close(self._output)
+            actor_process.run(self._mailbox_fd, leash, self._actor_output, self._source_dir)
+        leash.close()
+        self._leash.recv(1)
+        self._poller.watch(self._leash.fileno(), lambda: self._hear_actor())
+
+    def _listen(self) -> None:
+        frames = self._control.receive_some()
+        while frames:
+            frame = frames.pop(0)
+            self._obey(frame)
+            while isinstance(frame, Suspend) and not frames:  # The machine is copied in this wait.
+                frames = self._control.receive_some()
+
+    def _obey(self, frame: ToAgent) -> None:
+        match frame:
+            case Begin():
+                if self._kernel:
+                    self._kernel.begin(frame)
+                if self._suspended:
+                    self._begin_as_copy(frame)
+                else:
                     self._leash.send(b"g")
-                case Ping():
-                    if self._kernel:
-                        self._kernel.catch_up(frame.time_ns)
-                    self._control.send(Pong())
-                    if self._jobs:
-                        self._jobs.patrol()
-                case _ if self._jobs:
-                    self._jobs.obey(frame)
+            case Suspend():
+                assert self._kernel is not None
+                self._suspend(True)
+                self._kernel.write_out_disk()
+                self._forward_output()
+                self._control.send(Suspended())
+            case Proceed():
+                if self._kernel and self._suspended:
+                    self._kernel.catch_up(frame.time_ns)
+                    self._suspend(False)
+            case Ping():
+                if self._kernel:
+                    self._kernel.catch_up(frame.time_ns)
+                self._control.send(Pong())
+                if self._jobs:
+                    self._jobs.patrol()
+            case _ if self._jobs:
+                self._jobs.obey(frame)
+
+    def _suspend(self, suspended: bool) -> None:
+        assert self._groups is not None
+        self._suspended = suspended
+        self._groups.freeze(suspended)
+
+    def _begin_as_copy(self, begin: Begin) -> None:
+        assert self._jobs is not None
+        self._jobs.disown()
+        if begin.new_actor:
+            self._poller.unwatch(self._leash.fileno())
+            self._leash.close()
+            os.kill(self._pid, signal.SIGKILL)
+            os.waitpid(self._pid, 0)
+            self._fork_actor()
+            self._leash.send(b"g")
+        self._control.send(Booted())
 
     def _forward_output(self) -> None:
         with suppress(BlockingIOError):

@@ -14,6 +14,15 @@ _PAGE_BYTES = 4096
 _BLOCK_BYTES = 2 * 1024 * 1024
 
 
+def drain(fd: int) -> None:
+    """Drop what is left in the port of an upload that will never finish."""
+    os.set_blocking(fd, False)
+    with suppress(BlockingIOError):
+        while os.read(fd, _PAGE_BYTES):
+            pass
+    os.set_blocking(fd, True)
+
+
 class BulkPort:
     """Never reads past what it is asked for, since the next upload follows on the same port."""
 

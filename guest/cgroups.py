@@ -1,4 +1,4 @@
-"""A control group for each command, so that all of its descendants can be counted and killed."""
+"""A control group for each command, so that all of its descendants can be counted, stopped and killed."""
 
 import itertools
 import os
@@ -11,10 +11,10 @@ _TASKS_PER_MIB = 2
 
 
 class Group:
-    def __init__(self, path: str, max_tasks: int) -> None:
+    def __init__(self, path: str, max_tasks: int | None) -> None:
         self._path = path
         os.mkdir(path)
-        self._write("pids.max", str(max_tasks))
+        self._write("pids.max", str(max_tasks or "max"))
 
     def join(self) -> None:
         self._write("cgroup.procs", "0")
@@ -37,11 +37,7 @@ class Group:
             os.rmdir(self._path)
 
     def _write(self, name: str, text: str) -> None:
-        fd = os.open(f"{self._path}/{name}", os.O_WRONLY)
-        try:
-            os.write(fd, text.encode())
-        finally:
-            os.close(fd)
+        _write(f"{self._path}/{name}", text)
 
     def _read(self, name: str) -> bytes:
         with suppress(OSError), open(f"{self._path}/{name}", "rb", 0) as file:
@@ -62,6 +58,16 @@ class Groups:
     def take(self) -> Group:
         return self._free.pop() if self._free else Group(f"{_ROOT}/command-{next(self._numbers)}", self._max_tasks)
 
+    def for_actor(self) -> Group:
+        return Group(f"{_ROOT}/actor-{next(self._numbers)}", None)
+
+    def freeze(self, frozen: bool) -> None:
+        """Unlike a signal, this is invisible to the processes. None runs any more of its own code."""
+        with suppress(OSError):
+            for entry in os.scandir(_ROOT):
+                if entry.name.startswith(("actor-", "command-")):
+                    _write(f"{entry.path}/cgroup.freeze", str(int(frozen)))
+
     def give_back(self, group: Group, *, killed: bool = False) -> None:
         """Its command has ended, though processes that it started may go on."""
         if not group.empty:
@@ -79,3 +85,11 @@ class Groups:
         lingering, self._lingering = self._lingering, []
         for group in lingering:
             self.give_back(group, killed=True)
+
+
+def _write(path: str, text: str) -> None:
+    fd = os.open(path, os.O_WRONLY)
+    try:
+        os.write(fd, text.encode())
+    finally:
+        os.close(fd)

@@ -7,9 +7,9 @@ from collections import deque
 from concurrent.futures import Future
 
 from boxwood.actors import futures
-from boxwood.actors.errors import NotAllowed, from_wire
+from boxwood.actors.errors import BoxwoodError, NotAllowed, from_wire
 from boxwood.actors.ref import Ref
-from boxwood.transport.frames import Call, Done, Ready, Result, ToActor
+from boxwood.transport.frames import Call, Done, Held, Ready, Result, Resume, ToActor
 from boxwood.transport.limits import MAX_OPEN_CALLS
 from boxwood.transport.requests import Request
 from boxwood.transport.stream import Stream
@@ -27,6 +27,7 @@ class GuestContext:
         self._pid = os.getpid()
         self._ids = itertools.count()
         self._changed = threading.Condition(threading.Lock())
+        self._calling = threading.RLock()
         self._open: dict[int, Future[bytes]] = {}
         self._held_back: deque[Call] = deque()
         self._for_main: deque[ToActor] = deque()
@@ -43,6 +44,20 @@ class GuestContext:
                     return self._for_main.popleft()
                 self._reading = True
             self._read_one(by_helper=False)
+
+    def hold(self) -> Resume | None:
+        """Keep the link silent while the machine is copied. It returns twice: None here, and `Resume` in the copy."""
+        with self._calling:
+            self._stream.send(Held())
+            if not isinstance(frame := self.next_frame(), Resume):
+                return None
+            with self._changed:
+                unanswered, self._open = self._open, {}
+                self._held_back.clear()
+                self._changed.notify_all()
+        for answer in unanswered.values():
+            futures.fail(answer, BoxwoodError("this box is a copy, and the answer went to its original"))
+        return frame
 
     def started(self) -> None:
         self._stream.send(Ready())
@@ -61,16 +76,17 @@ class GuestContext:
             raise NotAllowed("only the actor's own process may use its refs, not one forked from it")
         call = Call(next(self._ids), request)
         answer: Future[bytes] = Future()
-        with self._changed:
-            self._open[call.id] = answer
-            if self._helper is None:
-                self._helper = threading.Thread(target=self._help, name="boxwood-results", daemon=True)
-                self._helper.start()
-            self._changed.notify_all()
-            if self._held_back or len(self._open) > MAX_OPEN_CALLS:
-                self._held_back.append(call)
-                return answer
-        self._stream.send(call)
+        with self._calling:
+            with self._changed:
+                self._open[call.id] = answer
+                if self._helper is None:
+                    self._helper = threading.Thread(target=self._help, name="boxwood-results", daemon=True)
+                    self._helper.start()
+                self._changed.notify_all()
+                if self._held_back or len(self._open) > MAX_OPEN_CALLS:
+                    self._held_back.append(call)
+                    return answer
+            self._stream.send(call)
         return answer
 
     def wait_for_room(self, answer: Future[bytes]) -> None:

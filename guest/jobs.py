@@ -11,15 +11,17 @@ from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass
 
-from boxwood.guest import command, mounts, transfer
+from boxwood.guest import bulk, command, kernel, mounts, transfer
 from boxwood.guest.cgroups import Group, Groups
+from boxwood.guest.forking import leave_the_agent
 from boxwood.guest.poller import Poller
 from boxwood.transport import control
 from boxwood.transport.control import CERTIFICATES_PATH, ERRORS, INPUT, OUTPUT, Ended
 from boxwood.transport.framing import Frame
 from boxwood.transport.lanes import WINDOW_BYTES, Lanes
 
-_HIGHEST_FD = 1 << 20
+# The number of a command that was started before this machine was copied.
+_NOBODYS = 0
 
 
 @dataclass
@@ -27,19 +29,23 @@ class _Child:
     job: int
     group: Group | None = None
     terminal: int | None = None
+    #: Kept open when the host that wrote to it is gone, so that the command does not take that for its end.
+    input: int | None = None
     killed: bool = False
     status: int | None = None
 
 
 class Jobs:
-    def __init__(self, send: Callable[[Frame], None], poller: Poller, bulk_fd: int) -> None:
+    def __init__(self, send: Callable[[Frame], None], poller: Poller, groups: Groups, bulk_fd: int) -> None:
         self._bulk_fd = bulk_fd
         self._send = send
         self._poller = poller
         self._lanes = Lanes(send, poller)
-        self._groups = Groups()
+        self._groups = groups
         self._children: dict[int, _Child] = {}
         self._connections = itertools.count(-1, -1)
+        self._relays: dict[int, str] = {}
+        self._proxy: socket.socket | None = None
 
     def obey(self, frame: control.Job | control.Kill | control.Resize | control.Data | control.Ack) -> None:
         if isinstance(frame, control.Data | control.Ack):
@@ -55,6 +61,7 @@ class Jobs:
                 self._refuse(frame, error)
 
     def reaped(self, pid: int, status: int) -> None:
+        self._relays.pop(pid, None)
         if child := self._children.get(pid):
             child.status = status
         # A killed command is reported only when the last of its descendants has gone too.
@@ -66,6 +73,29 @@ class Jobs:
     def patrol(self) -> None:
         self._groups.patrol([child.group for child in self._children.values() if child.group])
         self.reaped(0, 0)
+
+    def disown(self) -> None:
+        """This is a copy, and its host knows of none of these jobs. Commands carry on, and all else ends."""
+        transfers = [pid for pid, child in self._children.items() if child.group is None]
+        for pid in [*self._relays, *transfers]:
+            with suppress(ProcessLookupError):
+                os.kill(pid, signal.SIGKILL)
+        for path in self._relays.values():
+            kernel.detach(path)
+        self._relays.clear()
+        for pid in transfers:
+            os.waitpid(pid, 0)
+            del self._children[pid]
+        bulk.drain(self._bulk_fd)
+        inputs = self._lanes.disown()
+        for child in self._children.values():
+            child.input, child.job = inputs.pop(child.job, child.input), _NOBODYS
+        for fd in inputs.values():
+            os.close(fd)
+        if self._proxy:
+            self._poller.unwatch(self._proxy.fileno())
+            self._proxy.close()
+            self._proxy = None
 
     def _start(self, frame: control.Job) -> None:
         match frame:
@@ -79,7 +109,8 @@ class Jobs:
                 self._children[pid] = child
             case control.MountAt():
                 device = mounts.mount(frame)
-                self._fork(_Child(frame.job), lambda: mounts.relay(device), frame, keep=device)
+                pid = self._fork(_Child(frame.job), lambda: mounts.relay(device), frame, keep=device)
+                self._relays[pid] = frame.path
                 os.close(device)
                 self._send(Ended(frame.job, 0))
             case control.Dial():
@@ -112,7 +143,10 @@ class Jobs:
         if pid == 0:
             status = errno.EIO
             try:
-                _leave_the_agent(theirs, keep)
+                for target, fd in enumerate(theirs):
+                    os.dup2(fd, target)
+                # When memory runs out, a command goes before the actor does, and Boxwood's own helpers after.
+                leave_the_agent([keep], oom_score=1000 if child.group else None)
                 status = work()
             finally:
                 os._exit(status)
@@ -137,21 +171,25 @@ class Jobs:
             child.group.kill()
 
     def _conclude(self, child: _Child, status: int) -> None:
-        self._lanes.abandon(child.job, INPUT)
-        for lane in (OUTPUT, ERRORS):
-            self._lanes.finish(child.job, lane)
-        self._send(Ended(child.job, status))
-        if child.terminal is not None:
-            os.close(child.terminal)
+        if child.job != _NOBODYS:
+            self._lanes.abandon(child.job, INPUT)
+            for lane in (OUTPUT, ERRORS):
+                self._lanes.finish(child.job, lane)
+            self._send(Ended(child.job, status))
+        for fd in (child.terminal, child.input):
+            if fd is not None:
+                os.close(fd)
         if child.group:
             self._groups.give_back(child.group, killed=child.killed)
 
     def _equip(self, frame: control.Equip) -> None:
         if frame.certificate:
             os.makedirs(os.path.dirname(CERTIFICATES_PATH), exist_ok=True)
-            with open(CERTIFICATES_PATH, "ab") as trusted:
-                trusted.write(b"\n" + frame.certificate)
-        listener = socket.create_server(("127.0.0.1", control.PROXY_PORT), backlog=256)
+            with open(CERTIFICATES_PATH, "a+b") as trusted:
+                trusted.seek(0)
+                if frame.certificate not in trusted.read():
+                    trusted.write(b"\n" + frame.certificate)
+        self._proxy = listener = socket.create_server(("127.0.0.1", control.PROXY_PORT), backlog=256)
         listener.setblocking(False)
 
         def accept() -> None:
@@ -175,15 +213,3 @@ def _streams(frame: control.Job) -> tuple[list[int], list[int]]:
         for fd in (write_input, outputs[0][0]):
             fcntl.fcntl(fd, fcntl.F_SETPIPE_SZ, WINDOW_BYTES)
     return [write_input, *(each[0] for each in outputs)], [read_input, *(each[1] for each in outputs)]
-
-
-def _leave_the_agent(streams: list[int], keep: int) -> None:
-    signal.set_wakeup_fd(-1)
-    os.setsid()
-    for target, fd in enumerate(streams):
-        os.dup2(fd, target)
-    os.closerange(3, keep)
-    os.closerange(keep + 1, _HIGHEST_FD)
-    if keep == 2:  # When memory runs out, a command goes before the actor does, and Boxwood's own helpers after.
-        with open("/proc/self/oom_score_adj", "wb", 0) as score:
-            score.write(b"1000")

@@ -15,6 +15,7 @@ _RNDRESEEDCRNG = 0x5207
 _SIOCSIFFLAGS = 0x8914
 _IFF_UP_LOOPBACK_RUNNING = 0x49
 _MCL_CURRENT, _MCL_ONFAULT = 1, 4
+_MNT_DETACH = 2
 _TOLERATED_LAG_NS = 250_000_000
 
 _libc = ctypes.CDLL(None, use_errno=True)
@@ -24,6 +25,11 @@ def mount(kind: str, target: str, flags: int = 0, options: str = "") -> None:
     os.makedirs(target, exist_ok=True)
     if _libc.mount(kind.encode(), target.encode(), kind.encode(), flags, options.encode() or None):
         raise OSError(ctypes.get_errno(), f"cannot mount {target}")
+
+
+def detach(target: str) -> None:
+    """Unmount, though files are open there."""
+    _libc.umount2(target.encode(), _MNT_DETACH)
 
 
 def bring_up_loopback() -> None:
@@ -43,6 +49,7 @@ class Kernel:
     def __init__(self, bulk_fd: int) -> None:
         self.bulk_fd = bulk_fd
         self._random = os.open("/dev/urandom", os.O_RDWR)
+        self._root = os.open("/", os.O_RDONLY)
         self._vmstat = os.open("/proc/vmstat", os.O_RDONLY)
         self._hosts = os.open("/run/hosts", os.O_WRONLY | os.O_CREAT, 0o644)
         self._explained_oom_kills = 0
@@ -56,7 +63,10 @@ class Kernel:
         fcntl.ioctl(self._random, _RNDRESEEDCRNG)
         time.clock_settime_ns(time.CLOCK_REALTIME, begin.time_ns)
         socket.sethostname(begin.hostname)
-        os.write(self._hosts, f"127.0.0.1 localhost {begin.hostname}\n::1 localhost\n".encode())
+        os.pwrite(self._hosts, f"127.0.0.1 localhost {begin.hostname}\n::1 localhost\n".encode(), 0)
+
+    def write_out_disk(self) -> None:
+        _libc.syncfs(self._root)  # Not `sync`, which could wait for a mount, and so for this very process.
 
     def catch_up(self, host_time_ns: int) -> None:
         """Only ever forwards: a ping that was held up carries a time in the past."""

@@ -1,5 +1,7 @@
 """Keeps a machine ready ahead of need, so that a restart waits for neither QEMU nor an import."""
 
+from __future__ import annotations
+
 import os
 import queue
 import resource
@@ -7,7 +9,8 @@ import threading
 from collections import OrderedDict, deque
 from concurrent.futures import Future
 from contextlib import ExitStack
-from typing import Any, Literal, Protocol
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, Literal, Protocol
 
 import zmq
 
@@ -17,6 +20,9 @@ from boxwood.machines.guest_machine import GuestMachine
 from boxwood.machines.process import ProcessFactory
 from boxwood.machines.vm import VmFactory
 from boxwood.machines.workspace import Workspace
+
+if TYPE_CHECKING:
+    from boxwood.machines.snapshots.shelf import Shelf
 
 # One spare for each of the specs most recently launched.
 MAX_SPARES = 4
@@ -48,8 +54,8 @@ class LocalBackend:
             self._resources = resources.pop_all()
         self._lock = threading.Lock()
         self._closed = False
-        self._reserved: dict[str, deque[Future[Any]]] = {}
-        self._spares: OrderedDict[str, Future[Any]] = OrderedDict()
+        self._reserved: dict[str | None, deque[Future[Any]]] = {}
+        self._spares: OrderedDict[str | None, Future[Any]] = OrderedDict()
         self._orders: queue.SimpleQueue[tuple[Spec, Future[Any]] | None] = queue.SimpleQueue()
         self._makers = [
             threading.Thread(target=self._make, name="boxwood-launcher", daemon=True)
@@ -60,7 +66,8 @@ class LocalBackend:
 
     def prepare(self, spec: Spec) -> None:
         try:
-            self.factory.prepare(spec.hardware)
+            if spec.origin is None:
+                self.factory.prepare(spec.hardware)
         except OSError as error:
             raise StartFailed(f"cannot prepare a machine: {error}") from None
 
@@ -73,6 +80,8 @@ class LocalBackend:
 
     def launch(self, spec: Spec) -> Future[Any]:
         with self._lock:
+            if spec.id is None:
+                return self._order(spec)
             reserved = self._reserved.get(spec.id)
             machine = reserved.popleft() if reserved else self._spares.pop(spec.id, None)
             unwanted = []
@@ -88,6 +97,14 @@ class LocalBackend:
         for each in unwanted:
             discard(each)
         return machine
+
+    def shelf(self, state_dir: Path) -> Shelf:
+        """Imported late, since few programs use snapshots."""
+        from boxwood.machines.snapshots.shelf import Shelf
+        from boxwood.machines.snapshots.store import Store
+
+        assert isinstance(self.factory, VmFactory)
+        return Shelf(Store(state_dir), self.workspace, self.factory)
 
     def close(self) -> None:
         with self._lock:
@@ -120,3 +137,4 @@ class LocalBackend:
                     machine.set_result(self.factory.make(spec))
                 except Exception as error:
                     machine.set_exception(error)
+            del order, spec, machine  # Or an idle thread would keep a snapshot's files.

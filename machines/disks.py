@@ -1,6 +1,8 @@
 """Makes an image into a disk."""
 
 import os
+from contextlib import suppress
+from dataclasses import dataclass
 from pathlib import Path
 
 import msgspec
@@ -15,8 +17,17 @@ from boxwood.transport.limits import MIB
 _USABLE_SHARE = 0.8
 
 
-def disk(workspace: Workspace, steps: tuple[Step, ...], disk_mib: int) -> tuple[Path, Python]:
-    """A sparse ext4 file that holds the image, and the Python on it."""
+@dataclass(frozen=True)
+class Disk:
+    """A sparse ext4 file that holds an image. Boxes only read it."""
+
+    path: Path
+    #: An overlay fits only the very build of the disk that it was made on.
+    id: str
+    python: Python
+
+
+def disk(workspace: Workspace, steps: tuple[Step, ...], disk_mib: int) -> Disk:
     image = images.image(workspace, steps)
 
     def build(folder: Path) -> None:
@@ -30,4 +41,16 @@ def disk(workspace: Workspace, steps: tuple[Step, ...], disk_mib: int) -> tuple[
 
     what = f"a disk with disk_mib={disk_mib} of {describe(steps)}"
     folder = cache.cached(workspace, "disks", cache.digest(image.name, disk_mib), what, build)
-    return folder / "disk.raw", msgspec.json.decode((folder / "python.json").read_bytes(), type=Python)
+    python = msgspec.json.decode((folder / "python.json").read_bytes(), type=Python)
+    return Disk(folder / "disk.raw", cache.identity(folder), python)
+
+
+def find(workspace: Workspace, disk_id: str) -> Path | None:
+    """That build of a disk, if the cache still has it."""
+    for file in workspace.base.glob("disks/*/disk.raw"):
+        with suppress(FileNotFoundError):  # It may be pruned until it is marked as used.
+            if cache.identity(file.parent) == disk_id:
+                workspace.use(file.parent)
+                os.utime(file.parent)
+                return file
+    return None

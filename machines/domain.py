@@ -58,13 +58,17 @@ def xml(domain: Domain, base: str, *, skip_cpu_queries: bool) -> str:
     _add(root, "on_reboot", "destroy")  # With panic=-1, a panic closes the links.
     _add_devices(_add(root, "devices"), domain, base)
 
-    if domain.mode != "cold":
+    # In every mode the block has one name, so that any machine's state loads into a copy.
+    memory = f"id=ram,size={domain.memory_mib}M"
+    if domain.mode == "cold":
+        memory = f"memory-backend-ram,{memory}"
+    else:
         share = "on" if domain.mode == "template" else "off"
-        memory = f"memory-backend-file,id=ram,size={domain.memory_mib}M,mem-path={base}/{domain.ram},share={share}"
-        arguments = ["-object", memory, "-machine", "memory-backend=ram"]
-        line = _add(root, "qemu:commandline")
-        for argument in arguments + (["-incoming", "defer"] if domain.mode == "copy" else []):
-            _add(line, "qemu:arg", value=argument)
+        memory = f"memory-backend-file,{memory},mem-path={base}/{domain.ram},share={share}"
+    arguments = ["-object", memory, "-machine", "memory-backend=ram"]
+    line = _add(root, "qemu:commandline")
+    for argument in arguments + (["-incoming", "defer"] if domain.mode == "copy" else []):
+        _add(line, "qemu:arg", value=argument)
     if skip_cpu_queries:  # libvirt would spend half a second asking QEMU about some 400 CPU properties.
         _add(_add(root, "qemu:capabilities"), "qemu:del", capability="cpu-unavailable-features")
     return tostring(root, encoding="unicode")

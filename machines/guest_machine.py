@@ -11,7 +11,8 @@ from typing import Any
 import psutil
 import zmq
 
-from boxwood.actors.errors import StartFailed
+from boxwood.actors.errors import NotAllowed, StartFailed
+from boxwood.actors.host.backend import Origin
 from boxwood.machines.workspace import Workspace
 from boxwood.transport.control import Begin, Booted, FromAgent
 from boxwood.transport.frames import FromActor, Load
@@ -73,9 +74,19 @@ class GuestMachine:
                 f"{'failed to boot' if self.control.peer_gone else 'did not boot in time'} {circumstances}"
             )
 
-    def begin(self, load: Load) -> None:
-        self.control.send(Begin(os.urandom(32), time.time_ns(), f"box-{secrets.token_hex(4)}"))
-        self.mailbox.send(load)
+    def begin(self, load: Load | None, *, suspended: bool = False) -> None:
+        new_actor = suspended and load is not None
+        self.control.send(Begin(os.urandom(32), time.time_ns(), f"box-{secrets.token_hex(4)}", new_actor))
+        if suspended:  # Until it answers, the old actor could still read what is meant for the new.
+            self.await_boot("from its snapshot")
+        if load:
+            self.mailbox.send(load)
+
+    def check_room(self) -> None:
+        raise NotAllowed("a box under process isolation has no machine to copy")
+
+    def capture(self) -> Origin:
+        raise NotAllowed("a box under process isolation has no machine to copy")
 
     def kill(self, *, wait: bool = False) -> None:
         with suppress(psutil.NoSuchProcess):

@@ -19,6 +19,7 @@ QEMU = "qemu-system-x86_64"
 TCG_NOTICE = "no usable KVM, so boxes run under QEMU's software emulation: slower, and not a security boundary"
 
 _KVM = Path("/dev/kvm")
+_CPU_KEYS = ("model name", "flags")
 # rdtsc; shl rdx, 32; or rax, rdx; ret
 _READ_TSC = bytes.fromhex("0f31 48c1e220 4809d0 c3")
 
@@ -57,10 +58,19 @@ def why_not_kvm() -> str | None:
 
 
 def fingerprint() -> tuple[object, ...]:
-    """What a frozen machine depends on: its state loads only into the same QEMU on the same kind of CPU."""
+    """What a frozen machine depends on: its state is sure to load only into the same QEMU on the same kind of CPU."""
+    return qemu_identity(), cpu_identity(), qemu_account()
+
+
+def qemu_identity() -> str:
     binary = os.stat(qemu_path() or QEMU)
-    cpu = re.findall(r"^(?:model name|flags).*", Path("/proc/cpuinfo").read_text(), re.MULTILINE)[:2]
-    return binary.st_size, binary.st_mtime_ns, cpu, why_not_kvm() is None, qemu_account()
+    return f"{binary.st_size}-{binary.st_mtime_ns}"
+
+
+def cpu_identity() -> str:
+    """An emulated guest sees only the rate of the host's clock. Under KVM it uses all that the CPU has."""
+    model, flags = (re.findall(rf"^{key}.*", Path("/proc/cpuinfo").read_text(), re.M)[:1] for key in _CPU_KEYS)
+    return " ".join(model if why_not_kvm() else model + flags)
 
 
 def tsc_khz() -> int:

@@ -13,7 +13,7 @@ from pathlib import Path
 from boxwood.actors import futures
 from boxwood.actors.errors import StartFailed
 from boxwood.machines import hypervisor, tools
-from boxwood.machines.keeper_frames import Answer, Create, Freeze, Open, Order, Thaw
+from boxwood.machines.keeper_frames import Answer, Open, Order, Work
 from boxwood.machines.tether import tethered
 from boxwood.machines.workspace import Workspace
 from boxwood.transport.limits import MAX_CONTROL_FRAME_BYTES
@@ -74,7 +74,7 @@ class Keeper:
         self._reader.start()
         self._opened = self._submit(Open(str(root), workspace.relative(capabilities), account))
 
-    def do(self, work: Create | Freeze | Thaw) -> int:
+    def do(self, work: Work) -> int:
         """Raises `StartFailed`."""
         try:
             self._opened.result(_PATIENCE_SECONDS)
@@ -92,7 +92,7 @@ class Keeper:
         with self._lock:
             self._socket.close()
 
-    def _submit(self, work: Open | Create | Freeze | Thaw) -> Future[int]:
+    def _submit(self, work: Open | Work) -> Future[int]:
         order, answer = Order(next(self._ids), work), Future[int]()
         with self._lock:
             if not self.alive:

@@ -33,9 +33,20 @@ class Thaw(Frame):
     state: str
 
 
+class Capture(Frame):
+    """Pause a domain while the files `ram`, `state` and `disk.qcow2` in `folder` are filled from it."""
+
+    name: str
+    overlay: str
+    folder: str
+
+
+Work = Create | Freeze | Thaw | Capture
+
+
 class Order(Frame):
     id: int
-    work: Open | Create | Freeze | Thaw
+    work: Open | Work
 
 
 class Answer(Frame):

@@ -6,19 +6,23 @@ When its link to the program closes it exits, and the tether then kills every QE
 import ctypes
 import json
 import os
+import shutil
 import socket
 import sys
 import threading
 import time
-from contextlib import suppress
+from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager, suppress
 from pathlib import Path
-from typing import Any
+from typing import Any, BinaryIO, cast
 
 import libvirt
 import libvirt_qemu
 
 from boxwood.machines import domain as domains
-from boxwood.machines.keeper_frames import Answer, Create, Freeze, Open, Order, Thaw
+from boxwood.machines import migration
+from boxwood.machines.keeper_frames import Answer, Capture, Create, Freeze, Open, Order, Thaw
 from boxwood.transport.limits import MAX_CONTROL_FRAME_BYTES
 from boxwood.transport.stream import Stream
 
@@ -38,6 +42,7 @@ _PR_SET_THP_DISABLE = 41
 _LOG_CHECK_MS = 2_000
 _MAX_LOG_BYTES = 1024 * 1024
 _MIGRATION_SECONDS = 60
+_BUFFER_BYTES = 1024 * 1024
 
 
 class Keeper:
@@ -83,15 +88,25 @@ class Keeper:
     def freeze(self, order: Freeze) -> None:
         domain, path = self._migrating(order.name)
         domain.suspend()
-        with socket.socket(socket.AF_UNIX) as listener, open(order.state, "wb") as state:
-            listener.settimeout(_MIGRATION_SECONDS)
-            listener.bind(path)
-            listener.listen()
-            _monitor(domain, "migrate", uri=f"unix:{path}")
-            with listener.accept()[0] as connection:
-                while chunk := connection.recv(1 << 20):
-                    state.write(chunk)
-        _await_migration(domain)
+        with _outgoing(domain, path) as stream, open(order.state, "wb") as state:
+            shutil.copyfileobj(stream, state)
+
+    def capture(self, order: Capture) -> None:
+        domain, path = self._migrating(order.name)
+        _monitor(domain, "migrate-set-parameters", **{"max-bandwidth": 1 << 40})
+        with (
+            open(f"{order.folder}/ram", "r+b", _BUFFER_BYTES) as memory,
+            open(f"{order.folder}/state", "wb") as state,
+            ThreadPoolExecutor(1) as beside,
+        ):
+            domain.suspend()  # This also makes QEMU write out all that it holds of the overlay.
+            try:
+                copied = beside.submit(shutil.copyfile, order.overlay, f"{order.folder}/disk.qcow2")
+                with _outgoing(domain, path) as stream:
+                    migration.split(stream, memory, state)
+                copied.result()
+            finally:
+                domain.resume()
 
     def thaw(self, order: Thaw) -> None:
         domain, path = self._migrating(order.name)
@@ -140,6 +155,24 @@ def _monitor(domain: Any, command: str, **arguments: Any) -> Any:
     if "error" in reply:
         raise RuntimeError(f"QEMU refused {command}: {reply['error'].get('desc')}")
     return reply["return"]
+
+
+@contextmanager
+def _outgoing(domain: Any, path: str) -> Iterator[BinaryIO]:
+    """The state of a paused domain. However the block ends, QEMU is done with migrating afterwards."""
+    with socket.create_server(path, family=socket.AF_UNIX) as listener:
+        listener.settimeout(_MIGRATION_SECONDS)
+        try:
+            _monitor(domain, "migrate", uri=f"unix:{path}")
+            with listener.accept()[0] as connection, connection.makefile("rb", _BUFFER_BYTES) as stream:
+                yield cast(BinaryIO, stream)
+        except BaseException:
+            with suppress(RuntimeError):
+                _await_migration(domain)
+            raise
+        finally:
+            os.unlink(path)
+    _await_migration(domain)
 
 
 def _await_migration(domain: Any) -> None:

@@ -1,33 +1,28 @@
 """Machines that are QEMU VMs, each a copy-on-write restore of a cached template."""
 
+from __future__ import annotations
+
 import functools
 import shutil
 import socket
 import threading
-from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Literal
 
 import zmq
 
-from boxwood.actors.errors import StartFailed
+from boxwood.actors.errors import SnapshotFailed, StartFailed
 from boxwood.actors.host.backend import Hardware, Spec
 from boxwood.actors.host.journal import log
 from boxwood.actors.image import describe
-from boxwood.machines import (
-    cache,
-    disks,
-    domain,
-    hypervisor,
-    initramfs,
-    progress,
-    requirements,
-    tools,
-)
+from boxwood.machines import cache, disks, domain, hypervisor, initramfs, progress, requirements, tools
+from boxwood.machines.disks import Disk
 from boxwood.machines.domain import Domain
 from boxwood.machines.guest_machine import GuestMachine
 from boxwood.machines.keeper import Keeper, hand_to_qemu
-from boxwood.machines.keeper_frames import Create, Freeze, Thaw
+from boxwood.machines.keeper_frames import Capture, Create, Freeze, Thaw
+from boxwood.machines.room import check_room
+from boxwood.machines.template import Template
 from boxwood.machines.workspace import Workspace
 from boxwood.transport.limits import MIB
 
@@ -39,14 +34,44 @@ _CONNECT_SECONDS = 30
 _tsc_khz = functools.cache(hypervisor.tsc_khz)
 
 
-@dataclass(frozen=True)
-class _Template:
-    """`folder` holds `initramfs`, `kernel-header`, the overlays `blank.qcow2` and `disk.qcow2`, `ram` and `state`."""
+class _Vm(GuestMachine):
+    def __init__(self, workspace: Workspace, context: zmq.Context[Any], keeper: Keeper, template: Template) -> None:
+        super().__init__(workspace, context)
+        self.name = f"boxwood-{workspace.id}-{self.folder.name}"
+        self._workspace = workspace
+        self._keeper = keeper
+        # Not the template itself, whose files may go while this machine runs.
+        self._hardware, self._disk = template.hardware, template.disk
 
-    hardware: Hardware
-    kernel: Path
-    base_disk: Path
-    folder: Path
+    def check_room(self) -> None:
+        # The guest first writes out its disk, by at most its memory, and must not be refused that.
+        try:
+            overlay_bytes = (self.folder / "disk.qcow2").stat().st_size
+            check_room(self.folder, 2 * self._hardware.memory_mib * MIB + overlay_bytes)
+        except OSError as error:
+            raise SnapshotFailed(f"the machine cannot be copied: {error.strerror}") from None
+
+    def capture(self) -> Template:
+        relative = self._workspace.relative
+        try:
+            copy = Template.temporary(self._workspace, self._hardware, self._disk, suspended=True)
+            try:
+                shutil.copyfile(self.folder / "kernel-header", copy.folder / "kernel-header")
+                _make_empty_files(copy, "ram", "state", "disk.qcow2")
+                self._keeper.do(Capture(self.name, relative(self.folder / "disk.qcow2"), relative(copy.folder)))
+            except BaseException:
+                copy.remove()
+                raise
+        except (OSError, StartFailed) as error:
+            raise SnapshotFailed(f"the machine cannot be copied: {error}") from None
+        return copy
+
+
+def _make_empty_files(template: Template, *names: str) -> None:
+    for name in names:
+        with (template.folder / name).open("wb") as file:
+            file.truncate(template.hardware.memory_mib * MIB if name == "ram" else 0)
+        hand_to_qemu(template.folder / name)  # QEMU opens `ram` for writing even to map it privately.
 
 
 @functools.cache
@@ -63,7 +88,7 @@ class VmFactory:
         if self._emulated:
             _mention_emulation()
         self._emulator = hypervisor.qemu_path() or hypervisor.QEMU
-        self._templates: dict[Hardware, _Template] = {}
+        self._templates: dict[Hardware, Template] = {}
         self._lock = threading.Lock()
         self._keeper: Keeper | None = Keeper(workspace)
 
@@ -71,50 +96,46 @@ class VmFactory:
         if hardware in self._templates:
             return
         workspace = self._workspace
-        base_disk, python = disks.disk(workspace, hardware.image, hardware.disk_mib)
-        kernel = initramfs.kernel(workspace)
-        wheel = initramfs.msgspec_wheel(workspace, python)
-        runtime = initramfs.runtime_files(python)
+        disk = disks.disk(workspace, hardware.image, hardware.disk_mib)
 
         def build(folder: Path) -> None:
-            initramfs.write(folder / "initramfs", kernel, wheel, runtime)
-            blank = [
-                "qemu-img",
-                "create",
-                "-q",
-                "-f",
-                "qcow2",
-                str(folder / "blank.qcow2"),
-                f"{hardware.disk_mib}M",
-            ]
+            blank = ["qemu-img", "create", "-q", "-f", "qcow2", str(folder / "blank.qcow2"), f"{hardware.disk_mib}M"]
             tools.run("making an overlay", blank)
-            with (kernel / "vmlinuz").open("rb") as whole:
-                (folder / "kernel-header").write_bytes(whole.read(_KERNEL_HEADER_BYTES))
-            (folder / "initramfs").chmod(0o644)
-            self._freeze(_Template(hardware, kernel / "vmlinuz", base_disk, folder))
+            self.boot_into(Template(hardware, disk, folder))
 
+        kernel, wheel, runtime = self._boot_files(disk)
         sources = [Path(file).read_bytes() for file in (__file__, domain.__file__)]
-        ingredients = (cache.identity(base_disk.parent), cache.identity(kernel), wheel.name, runtime, sources)
+        ingredients = (disk.id, cache.identity(kernel), wheel.name, runtime, sources)
         key = cache.digest(hardware.memory_mib, hardware.cpus, hypervisor.fingerprint(), *ingredients)
         what = f"a template with memory_mib={hardware.memory_mib}, cpus={hardware.cpus} of {describe(hardware.image)}"
-        folder = cache.cached(workspace, "templates", key, what, build)
-        self._templates[hardware] = _Template(hardware, kernel / "vmlinuz", base_disk, folder)
+        self._templates[hardware] = Template(hardware, disk, cache.cached(workspace, "templates", key, what, build))
+
+    def boot_into(self, template: Template) -> None:
+        """Boot from the overlay `blank.qcow2` in the template's folder, and make the rest of its files."""
+        kernel, wheel, runtime = self._boot_files(template.disk)
+        initramfs.write(template.folder / "initramfs", kernel, wheel, runtime)
+        (template.folder / "initramfs").chmod(0o644)
+        with (kernel / "vmlinuz").open("rb") as whole:
+            (template.folder / "kernel-header").write_bytes(whole.read(_KERNEL_HEADER_BYTES))
+        _make_empty_files(template, "ram", "state")
+        machine = self._start(template, "template")
+        try:
+            self._live_keeper().do(Freeze(machine.name, self._workspace.relative(template.folder / "state")))
+            machine.kill(wait=True)
+            shutil.copyfile(machine.folder / "disk.qcow2", template.folder / "disk.qcow2")
+        finally:
+            machine.close()
 
     def make(self, spec: Spec, *, cold: bool = False) -> GuestMachine:
-        template = self._templates[spec.hardware]
-        if cold:
-            machine = self._start(template, "cold")
-        else:
-            keeper = self._live_keeper()
-            try:
-                machine = self._start(template, "copy")
-            except StartFailed as error:
-                if not keeper.alive:
-                    return self._begun(self._start(template, "copy"), spec)
-                # Restoring rests on features that QEMU calls unstable.
-                log.warning("the template in %s did not restore, so this box boots: %s", template.folder, error)
-                machine = self._start(template, "cold")
-        return self._begun(machine, spec)
+        template = spec.origin or self._templates[spec.hardware]
+        assert isinstance(template, Template)
+        machine = self._start(template, "cold") if cold else self._copy(template)
+        try:
+            machine.begin(spec.load, suspended=template.suspended)
+        except BaseException:
+            machine.close()
+            raise
+        return machine
 
     def close(self) -> None:
         with self._lock:
@@ -122,35 +143,35 @@ class VmFactory:
         if keeper:
             keeper.close()
 
-    def _begun(self, machine: GuestMachine, spec: Spec) -> GuestMachine:
-        machine.begin(spec.load)
-        return machine
+    def _boot_files(self, disk: Disk) -> tuple[Path, Path, dict[str, bytes]]:
+        workspace, python = self._workspace, disk.python
+        return initramfs.kernel(workspace), initramfs.msgspec_wheel(workspace, python), initramfs.runtime_files(python)
 
-    def _freeze(self, template: _Template) -> None:
-        for name, size in [("ram", template.hardware.memory_mib * MIB), ("state", 0)]:
-            with (template.folder / name).open("wb") as file:
-                file.truncate(size)
-            hand_to_qemu(template.folder / name)  # QEMU opens `ram` for writing even to map it privately.
-        machine = self._start(template, "template")
+    def _copy(self, template: Template) -> _Vm:
+        keeper = self._live_keeper()
         try:
-            state = self._workspace.relative(template.folder / "state")
-            self._live_keeper().do(Freeze(self._name(machine), state))
-            machine.kill(wait=True)
-            shutil.copyfile(machine.folder / "disk.qcow2", template.folder / "disk.qcow2")
-        finally:
-            machine.close()
+            return self._start(template, "copy")
+        except StartFailed as error:
+            if not keeper.alive:
+                return self._start(template, "copy")
+            if template.suspended:
+                raise
+            # Restoring rests on features that QEMU calls unstable.
+            log.warning("the template in %s did not restore, so this box boots: %s", template.folder, error)
+            return self._start(template, "cold")
 
-    def _start(self, template: _Template, mode: Literal["cold", "template", "copy"]) -> GuestMachine:
+    def _start(self, template: Template, mode: Literal["cold", "template", "copy"]) -> _Vm:
         keeper, relative = self._live_keeper(), self._workspace.relative
-        machine = GuestMachine(self._workspace, self._context)
+        machine = _Vm(self._workspace, self._context, keeper, template)
         try:
             overlay = template.folder / ("disk.qcow2" if mode == "copy" else "blank.qcow2")
             shutil.copyfile(overlay, machine.folder / "disk.qcow2")
+            kernel = shutil.copyfile(template.folder / "kernel-header", machine.folder / "kernel-header")
             described = Domain(
-                name=self._name(machine),
+                name=machine.name,
                 folder=relative(machine.folder),
-                base_disk=relative(template.base_disk),
-                kernel=relative(template.folder / "kernel-header" if mode == "copy" else template.kernel),
+                base_disk=relative(template.disk.path),
+                kernel=relative(kernel if mode == "copy" else initramfs.kernel(self._workspace) / "vmlinuz"),
                 initramfs=None if mode == "copy" else relative(template.folder / "initramfs"),
                 memory_mib=template.hardware.memory_mib,
                 cpus=template.hardware.cpus,
@@ -179,9 +200,6 @@ class VmFactory:
         listener = socket.create_server(self._workspace.short(machine.folder / name), family=socket.AF_UNIX)
         listener.settimeout(_CONNECT_SECONDS)
         return listener
-
-    def _name(self, machine: GuestMachine) -> str:
-        return f"boxwood-{self._workspace.id}-{machine.folder.name}"
 
     def _live_keeper(self) -> Keeper:
         with self._lock:

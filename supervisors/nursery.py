@@ -1,30 +1,28 @@
 """Turns declarations into addresses, and makes the cell for each incarnation of a worker."""
 
+from __future__ import annotations
+
 import threading
 import weakref
 from collections.abc import Iterator
-from typing import Literal
-
-import msgspec
+from pathlib import Path
+from typing import TYPE_CHECKING, Literal
 
 from boxwood.actors.actor import Actor, Box
 from boxwood.actors.allow import ANY_ORDINARY, ONLY_REPLY, Allow
-from boxwood.actors.errors import StartFailed
-from boxwood.actors.host import pykka_child, source
+from boxwood.actors.errors import NoSuchActor, StartFailed
+from boxwood.actors.host import pykka_child
 from boxwood.actors.host.address import Address
-from boxwood.actors.host.backend import Backend, Hardware, Spec
 from boxwood.actors.host.box_cell import BoxCell
 from boxwood.actors.host.office import Office
 from boxwood.actors.host.thread_cell import ThreadCell
 from boxwood.actors.host.worker import Terms, Worker
-from boxwood.actors.image import steps_of
-from boxwood.actors.message import encode
 from boxwood.machines.backend import LocalBackend
-from boxwood.machines.cache import digest
-from boxwood.machines.services import secrets
-from boxwood.machines.services.offer import Offer
 from boxwood.supervisors.declarations import Child, Declaration, Pool, Supervisor, member_names, walk
-from boxwood.transport.frames import Load, Start
+from boxwood.supervisors.plans import Plan, Planner
+
+if TYPE_CHECKING:
+    from boxwood.machines.snapshots.shelf import Shelf
 
 _MAX_WAITING_COMMANDS = 100_000
 
@@ -57,29 +55,49 @@ def subtree(address: Address) -> Iterator[Address]:
 
 
 class Nursery:
-    def __init__(self, office: Office, isolation: Literal["vm", "process"], system: object) -> None:
+    def __init__(self, office: Office, isolation: Literal["vm", "process"], state_dir: Path, system: object) -> None:
         self.office = office
+        self._planner = Planner(isolation, lambda: self.shelf)
+        self._declared: weakref.WeakValueDictionary[str, Child | Pool] = weakref.WeakValueDictionary()
         self._isolation = isolation
+        self._state_dir = state_dir
         self._system = system
-        self._lock = threading.Lock()
+        self._lock = threading.RLock()
         self._closed = False
-        self._backend: Backend | None = None  # A tree with no box needs no QEMU.
-        # Source is read once, so a restart runs the same code as the start, whatever was edited since.
-        self._code: dict[object, tuple[Load, str]] = {}
-        self._specs: weakref.WeakKeyDictionary[Child | Pool, tuple[Spec, Offer | None]] = weakref.WeakKeyDictionary()
+        self._backend: LocalBackend | None = None  # A tree with no box needs no QEMU.
+        self._shelf: Shelf | None = None
+        self._plans: weakref.WeakKeyDictionary[Child | Pool, Plan] = weakref.WeakKeyDictionary()
+
+    @property
+    def backend(self) -> LocalBackend:
+        with self._lock:
+            if self._closed:
+                raise StartFailed("the system has stopped")
+            self._backend = self._backend or LocalBackend(self._isolation)
+            return self._backend
+
+    @property
+    def shelf(self) -> Shelf:
+        with self._lock:
+            backend = self.backend
+            self._shelf = self._shelf or backend.shelf(self._state_dir)
+            return self._shelf
 
     def prepare(self, declaration: Declaration) -> None:
         """Do the slow work for every box in it, on the caller's thread and under no start_timeout."""
-        specs = {each: self._spec(each, each.cls) for each in _boxes(declaration) if each not in self._specs}
-        for each, (spec, offer) in specs.items():
-            self._open_backend().prepare(spec)
-            self._specs[each] = (spec, offer)
+        plans = {each: self._planner.declared(each) for each in _boxes(declaration) if each not in self._plans}
+        for each, plan in plans.items():
+            self.adopt(each, plan)
+
+    def adopt(self, declaration: Child | Pool, plan: Plan) -> None:
+        self.backend.prepare(plan.spec)
+        self._plans[declaration] = plan
 
     def reserve(self, declaration: Declaration) -> None:
         """Begin all of its machines side by side. Their hooks still run in order."""
         counts = [(each, each.size if isinstance(each, Pool) else 1) for each in _boxes(declaration)]
         if counts:
-            self._open_backend().reserve([self._specs[each][0] for each, count in counts for _ in range(count)])
+            self.backend.reserve([self._plans[each].spec for each, count in counts for _ in range(count)])
 
     def worker(self, declaration: Child | Pool, address: Address) -> Worker:
         cls, office = declaration.cls, self.office
@@ -91,43 +109,25 @@ class Nursery:
             declaration.max_messages if isinstance(declaration, Pool) else None,
         )
         if issubclass(cls, Box):
-            (spec, offer), backend = self._specs[declaration], self._open_backend()
-            start = Start(address.name, cls.__qualname__, encode((declaration.args, declaration.kwargs)))
-            return BoxCell(office, address, terms, lambda: backend.launch(spec), start, offer)
+            plan, backend = self._plans[declaration], self.backend
+            self._declared[address.name] = declaration
+            return BoxCell(office, address, terms, lambda: backend.launch(plan.spec), plan.opening(address.name))
         if not issubclass(cls, Actor):
             cls = pykka_child.adapt(cls, office, address)
         return ThreadCell(office, address, terms, cls, declaration.args, declaration.kwargs or {}, self._system)
 
+    def plan_of(self, box: str) -> tuple[Child | Pool, Plan]:
+        if (declaration := self._declared.get(box)) is None:
+            raise NoSuchActor(f"{box} has finished")
+        return declaration, self._plans[declaration]
+
     def close(self) -> None:
         with self._lock:
             self._closed = True
+        if self._shelf:
+            self._shelf.close()
         if self._backend:
             self._backend.close()
-
-    def _open_backend(self) -> Backend:
-        with self._lock:
-            if self._closed:
-                raise StartFailed("the system has stopped")
-            self._backend = self._backend or LocalBackend(self._isolation)
-            return self._backend
-
-    def _spec(self, declaration: Child | Pool, cls: type[Box]) -> tuple[Spec, Offer | None]:
-        machine = declaration.machine or cls.machine
-        key = (cls.__module__, machine.source)
-        if key not in self._code:
-            code = source.bundle(cls, machine.source)
-            self._code[key] = (code, digest(code))
-        code, code_id = self._code[key]
-        hardware = Hardware(steps_of(machine.image), machine.memory_mib, machine.cpus, machine.disk_mib)
-        offer = Offer(declaration.name, machine) if self._isolation == "vm" else None
-        if offer is None and (machine.mounts or machine.secrets):
-            raise StartFailed(f"{declaration.name} has mounts or secrets, which need a VM, not process isolation")
-        env = dict(offer.env if offer else machine.env or {})
-        arguments = encode((declaration.args, declaration.kwargs))
-        secrets.check_absent(machine.secrets, {**code.files, "its arguments": arguments, "its env": encode(env)})
-        after_start = bool(offer and (offer.mounts or offer.serve_proxy))
-        load = msgspec.structs.replace(code, env=env, after_start=after_start)
-        return Spec(hardware, load, digest(hardware, code_id, env, after_start)), offer
 
 
 def _boxes(declaration: Declaration) -> list[Child | Pool]:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import atexit
+import functools
 import os
 from concurrent.futures import Future
 from contextlib import ExitStack
@@ -16,6 +17,7 @@ from boxwood.actors.host.checkpoints import Checkpoints
 from boxwood.actors.host.office import Office
 from boxwood.actors.host.session import Session
 from boxwood.machines import home
+from boxwood.supervisors.copier import BoxCopier
 from boxwood.supervisors.declarations import Supervisor
 from boxwood.supervisors.nursery import Nursery, subtree
 from boxwood.supervisors.top_cell import TopCell
@@ -26,8 +28,10 @@ class Runtime:
     def __init__(
         self, tree: Supervisor, isolation: Literal["vm", "process"], state_dir: Path | None, system: object
     ) -> None:
-        self.office = Office(Checkpoints(state_dir or home.state_dir(), tree.name))
-        self.nursery = Nursery(self.office, isolation, system)
+        state_dir = (state_dir or home.state_dir()).absolute()
+        self.office = Office(Checkpoints(state_dir, tree.name))
+        self.nursery = Nursery(self.office, isolation, state_dir, system)
+        self.office.copier = functools.partial(BoxCopier, self.nursery)
         #: Resolves when the tree has ended and nothing of it is left.
         self.finished: Future[Exit | GaveUp | StartFailed] = Future()
         self._tree = tree

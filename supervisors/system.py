@@ -29,9 +29,9 @@ Isolation = Literal["vm", "process"]
 def start(tree: Supervisor, *, isolation: Isolation = "vm", state_dir: str | os.PathLike[str] | None = None) -> System:
     """Run a tree. Raises `StartFailed`, with nothing left running, if any child does not start.
 
-    `isolation="process"` runs boxes as plain child processes, which is no sandbox. Checkpoints are
-    kept in `state_dir`. Inside a running event loop the start goes on in the background, and
-    `async with` waits for it; so does the first use of the system.
+    `isolation="process"` runs boxes as plain child processes, which is no sandbox. Checkpoints and
+    snapshots are kept in `state_dir`. Inside a running event loop the start goes on in the background,
+    and `async with` waits for it; so does the first use of the system.
     """
     system = System(tree, isolation, state_dir)
     try:

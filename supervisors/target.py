@@ -1,4 +1,4 @@
-"""Finds the tree that a command line names: `app.py`, `app.py:tree` or `package.module:tree`."""
+"""Finds the tree or the machine that a command line names: `app.py`, `app.py:tree` or `package.module:tree`."""
 
 import importlib
 import os
@@ -10,6 +10,7 @@ from types import ModuleType
 from boxwood.actors import crash
 from boxwood.actors.errors import BoxwoodError
 from boxwood.actors.host.journal import with_details
+from boxwood.actors.machine import Machine
 from boxwood.actors.scripts import import_script, module_name
 from boxwood.supervisors.declarations import Supervisor, walk
 
@@ -35,6 +36,21 @@ def load_tree(target: str) -> Supervisor:
     if roots:
         raise BoxwoodError(f"{place} has several trees: {', '.join(roots.values())}. Choose one with {place}:NAME")
     raise BoxwoodError(f"{place} has no tree. Declare one at its top level: tree = Supervisor(name, [children])")
+
+
+def load_machine(target: str) -> Machine:
+    """A `Machine`, or that of a `Box` class."""
+    place, _, name = target.rpartition(":")
+    if not (place and name.isidentifier()):
+        raise BoxwoodError(f"a machine is named as FILE:NAME, not as {target!r}")
+    module = _import(place)
+    if not hasattr(module, name):
+        machines = [key for key, value in vars(module).items() if isinstance(value, Machine)]
+        raise BoxwoodError(f"{place} has nothing named {name!r}; its machines are: {', '.join(machines) or 'none'}")
+    value = getattr(module, name)
+    if isinstance(machine := getattr(value, "machine", value), Machine):
+        return machine
+    raise BoxwoodError(f"{target} is a {type(value).__name__}, not a Machine")
 
 
 def _import(place: str) -> ModuleType:

@@ -22,6 +22,18 @@ class Begin(Frame):
     entropy: bytes
     time_ns: int
     hostname: str
+    #: In a copy of a suspended machine: end the actor process, and start one that waits for `Load`.
+    new_actor: bool = False
+
+
+class Suspend(Frame):
+    """Stop every process but the agent's own, and write out the disk. The machine is about to be copied."""
+
+
+class Proceed(Frame):
+    """Let the processes run, if they were suspended."""
+
+    time_ns: int
 
 
 class Ping(Frame):
@@ -96,11 +108,15 @@ class Ack(Frame):
 
 
 Job = Equip | Run | Transfer | MountAt | Dial
-ToAgent = Begin | Ping | Job | Kill | Resize | Data | Ack
+ToAgent = Begin | Suspend | Proceed | Ping | Job | Kill | Resize | Data | Ack
 
 
 class Booted(Frame):
-    """The guest is idle and may be frozen into a template."""
+    """The guest is idle and may be frozen into a template. A copy of a suspended machine says it after `Begin`."""
+
+
+class Suspended(Frame):
+    """The agent sends nothing more until it is sent something."""
 
 
 class Pong(Frame):
@@ -132,4 +148,4 @@ class Connected(Frame):
     job: Annotated[int, msgspec.Meta(lt=0)]
 
 
-FromAgent = Booted | Pong | Output | Exited | Ended | Connected | Data | Ack
+FromAgent = Booted | Suspended | Pong | Output | Exited | Ended | Connected | Data | Ack

@@ -3,6 +3,9 @@
 The host sends `Load`, then `Start`. The guest answers `Ready` when `on_start` has returned and
 `Done` when `on_ready` has. From then on each delivery gets one `Done`, and `Finished` is the last
 frame. A `Call` may come at any time after `Start`, and gets one `Result`.
+
+Between deliveries the host may send `Hold`, to copy the machine. From `Held` until `Continue` nothing
+crosses the link. A copy gets `Resume` in place of that, and answers as it would `Start`.
 """
 
 from typing import Annotated, Literal
@@ -56,6 +59,19 @@ class Stop(Frame):
     """Run `on_stop`, then finish."""
 
 
+class Hold(Frame):
+    pass
+
+
+class Continue(Frame):
+    pass
+
+
+class Resume(Frame):
+    name: str
+    env: dict[str, str]
+
+
 class Failure(Frame):
     """A `BoxwoodError` on its way into a guest."""
 
@@ -70,10 +86,14 @@ class Result(Frame):
 
 
 Delivery = Deliver | Published | Down
-ToActor = Load | Start | Delivery | Stop | Result
+ToActor = Load | Start | Delivery | Stop | Result | Hold | Continue | Resume
 
 
 class Ready(Frame):
+    pass
+
+
+class Held(Frame):
     pass
 
 
@@ -103,4 +123,4 @@ class Finished(Frame):
         return Exit(self.cause, self.code, self.error, self.traceback)
 
 
-FromActor = Ready | Done | Call | Finished
+FromActor = Ready | Held | Done | Call | Finished

@@ -7,6 +7,7 @@ stalls holds up neither another lane nor the heartbeat.
 import os
 import select
 import socket
+import stat
 from collections.abc import Callable
 from contextlib import suppress
 from typing import Protocol
@@ -130,6 +131,24 @@ class Lanes:
             self._close(sink)
         self._sources.clear()
         self._sinks.clear()
+
+    def disown(self) -> dict[int, int]:
+        """The peer is gone for good. Connections close, and pipes are read to their end, so that no writer suffers.
+
+        Gives the descriptor of each job's sink, which the caller now owns.
+        """
+        for source in self._sources.values():
+            self._poller.unwatch(source.fd)
+            if stat.S_ISSOCK(os.fstat(source.fd).st_mode):
+                os.close(source.fd)
+            else:
+                self._discard(source.fd)
+        inputs = {job: sink.fd for (job, _), sink in self._sinks.items() if sink.fd is not None}
+        for fd in inputs.values():
+            self._poller.unwatch(fd)
+        self._sources.clear()
+        self._sinks.clear()
+        return inputs
 
     def _read(self, key: Key) -> None:
         while (source := self._sources.get(key)) and source.credit:

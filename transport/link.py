@@ -37,6 +37,7 @@ class Link(Generic[F]):
         self._peer = b""
         self._unpacker: Unpacker[F] = Unpacker(types, max_frame_bytes)
         self._unsent: deque[memoryview] = deque()
+        self._corked: deque[memoryview] | None = None
         #: While there are any, call `flush` on a timer: `POLLOUT` is always true of this kind of socket.
         self.unsent_bytes = 0
         self.socket: zmq.Socket[bytes] = context.socket(zmq.STREAM)
@@ -58,10 +59,19 @@ class Link(Generic[F]):
         """Queue a frame. Never blocks. Raises `ProtocolError` if the peer keeps asking and never reads."""
         data = memoryview(pack(frame))
         self.unsent_bytes += len(data)
-        self._unsent += (data[start : start + _PIECE_BYTES] for start in range(0, len(data), _PIECE_BYTES))
+        queue = self._unsent if self._corked is None else self._corked
+        queue += (data[start : start + _PIECE_BYTES] for start in range(0, len(data), _PIECE_BYTES))
         self.flush()
-        if len(self._unsent) > _MAX_UNSENT_PIECES:
+        if len(queue) > _MAX_UNSENT_PIECES:
             raise ProtocolError("it does not read what it is sent")
+
+    def cork(self) -> None:
+        """Keep back all that is sent from now until `uncork`."""
+        self._corked = deque()
+
+    def uncork(self) -> None:
+        self._unsent += self._corked or ()
+        self._corked = None
 
     def flush(self) -> None:
         while self._unsent:
@@ -107,4 +117,5 @@ class Link(Generic[F]):
         self.socket.close()
         # A dead box's cell is remembered, and must not keep a guest's last 66 MiB with it.
         self._unpacker.clear()
+        self.uncork()
         self._unsent.clear()

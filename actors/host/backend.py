@@ -23,17 +23,37 @@ class Hardware(msgspec.Struct, frozen=True):
     disk_mib: int
 
 
+class Origin(Protocol):
+    """A machine at one moment, of which a backend can start copies."""
+
+    @property
+    def hardware(self) -> Hardware: ...
+
+    def remove(self) -> None:
+        """Free its files now, and not when it is forgotten. Copies that have started go on."""
+
+
 class Spec(msgspec.Struct, frozen=True):
-    """A machine with the user's module imported. It names no path of the host."""
+    """A machine with the user's module imported."""
 
     hardware: Hardware
-    load: Load
-    #: A digest of the two.
-    id: str
+    #: None if the actor that is in `origin` carries on.
+    load: Load | None
+    #: Specs with one id can use each other's spare machines. None for one that is launched only once.
+    id: str | None
+    origin: Origin | None = None
+
+
+class Occupant(msgspec.Struct, frozen=True):
+    """Which actor is in a machine. `arguments` and `code` are digests."""
+
+    cls: str
+    arguments: str
+    code: str
 
 
 class Incarnation(Protocol):
-    """A running machine whose actor process waits for `Start`. Its links close if it dies."""
+    """A running machine whose actor process waits for `Start` or `Resume`. Its links close if it dies."""
 
     mailbox: Link[FromActor]
     control: Link[FromAgent]
@@ -42,6 +62,12 @@ class Incarnation(Protocol):
     #: A faster way in for uploads, if it has one. The host never reads from it.
     bulk: socket.socket | None
     pid: int
+
+    def check_room(self) -> None:
+        """Raises `SnapshotFailed` if `capture` would fill the host's disk."""
+
+    def capture(self) -> Origin:
+        """Blocks. The links must be silent. Raises `SnapshotFailed`, with the machine running on."""
 
     def kill(self, *, wait: bool = False) -> None: ...
 

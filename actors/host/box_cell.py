@@ -7,25 +7,41 @@ import time
 from collections.abc import Callable
 from concurrent.futures import Future
 from contextlib import suppress
+from dataclasses import dataclass
 
 import msgspec
 import zmq
 
+from boxwood.actors import futures
 from boxwood.actors.errors import BoxwoodError
 from boxwood.actors.host.address import Address
-from boxwood.actors.host.backend import Incarnation, discard
+from boxwood.actors.host.backend import Incarnation, Occupant, Origin, discard
 from boxwood.actors.host.box_calls import BoxCalls, screen
 from boxwood.actors.host.box_output import BoxOutput
+from boxwood.actors.host.capture import Capture
 from boxwood.actors.host.console import Console
 from boxwood.actors.host.guest_jobs import GuestJobs, Services
 from boxwood.actors.host.office import Office
 from boxwood.actors.host.polling_inbox import PollingInbox
 from boxwood.actors.host.pykka_runtime import Action, Inbox
+from boxwood.actors.host.session import Session
 from boxwood.actors.host.timers import Timer
 from boxwood.actors.host.worker import Terms, Worker
-from boxwood.transport.control import Ack, Booted, Connected, Data, Ended, Exited, Output, Ping, Pong
+from boxwood.transport.control import (
+    Ack,
+    Booted,
+    Connected,
+    Data,
+    Ended,
+    Exited,
+    Output,
+    Ping,
+    Pong,
+    Proceed,
+    Suspended,
+)
 from boxwood.transport.exit import Exit
-from boxwood.transport.frames import Call, Done, Finished, FromActor, Ready, Start, Stop
+from boxwood.transport.frames import Call, Done, Finished, FromActor, Held, Ready, Resume, Start, Stop
 from boxwood.transport.framing import Frame, ProtocolError
 
 HEARTBEAT_SECONDS = 1.0
@@ -33,6 +49,15 @@ HEARTBEAT_SECONDS = 1.0
 MISSED_BEATS = 5
 
 _RETRY_SEND_SECONDS = 0.005
+
+
+@dataclass(frozen=True)
+class Opening:
+    """How an actor is set going on a machine."""
+
+    frame: Start | Resume
+    occupant: Occupant
+    services: Services | None
 
 
 class BoxCell(Worker):
@@ -46,25 +71,31 @@ class BoxCell(Worker):
         address: Address,
         terms: Terms,
         launch: Callable[[], Future[Incarnation]],
-        start: Start,
-        services: Services | None,
+        opening: Opening,
     ) -> None:
         self._inbox = PollingInbox()
         super().__init__(office, address, terms)
-        self._launching = launch()
-        self._start = start
+        self._retrying = False
+        self._next_beat: Timer | None = None
+        self._capture: Capture | None = None
+        self._restoring: Future[None] | None = None
+        self._expect(launch(), opening)
+
+    def _expect(self, launching: Future[Incarnation], opening: Opening) -> None:
+        """Set all that belongs to one machine."""
+        self._launching = launching
+        self._opening = opening
         self._attached = False
+        self._awaiting_ready = True
         self._busy = True
-        self._services = services
         self._jobs: GuestJobs | None = None
-        self._calls = BoxCalls(self.session, self.post, self._send, lambda: self._machine.mailbox.unsent_bytes)
+        send = self._while_current(self._send)
+        self._calls = BoxCalls(self.session, self.post, send, lambda: self._machine.mailbox.unsent_bytes)
         self._paused = False
         self._pongs_owed = 0
         self._may_say_booted = True
         self._missed_beats = 0
-        self._next_beat: Timer | None = None
-        self._retrying = False
-        self._output = BoxOutput(address.name, address.output_quota)
+        self._output = BoxOutput(self.address.name, self.address.output_quota)
         self._console = Console()
         # An orderly end is told on both links, in no set order: `Finished` says how, and `Exited`
         # comes after the last of the output.
@@ -83,14 +114,50 @@ class BoxCell(Worker):
     def work(self) -> None:
         if self._busy:
             return
-        if letter := self.take():
-            assert not callable(letter.delivery)
+        letter = self.take()
+        self._busy = bool(letter) or self.stopping
+        if letter is None:
+            if self._busy:
+                self._send(Stop())
+        elif not callable(letter.delivery):
             self._send(letter.delivery)
-        elif self.stopping:
-            self._send(Stop())
+        elif letter.answer and not letter.answer.done() and letter.answer.set_running_or_notify_cancel():
+            letter.attempts = self.terms.redeliver  # It was meant for this machine, and not for a clean one.
+            letter.delivery(self)
         else:
+            self._end_errand()
+
+    def capture(self, answer: Future[tuple[Origin, Occupant]]) -> None:
+        """An errand: copy the machine."""
+
+        def conclude(captured: Future[Origin]) -> None:
+            self._capture, self._missed_beats = None, 0
+            futures.forward(captured, answer, lambda origin: (origin, self._opening.occupant))
+            self._end_errand()
+
+        try:
+            self._machine.check_room()
+        except BoxwoodError as error:
+            conclude(futures.failed(error))
             return
-        self._busy = True
+        self.time_hook(self.terms.start_timeout, "it did not hold still to be copied within its start_timeout")
+        self._capture = Capture(self._machine, self.post, lambda: self.time_hook(None), conclude)
+        self._retry_later()
+
+    def restore(self, launched: Future[Incarnation], opening: Opening, answer: Future[None]) -> None:
+        """An errand: go on with another machine. Nobody sees an exit, but the old machine's timers and jobs end."""
+        old = self._machine
+        for source in (old.mailbox.socket, old.control.socket, old.console.fileno()):
+            self._inbox.unwatch(source)
+        assert self._jobs is not None
+        self._jobs.close(Exit("shutdown", 0, "it was restored to a snapshot"))
+        self._output.finish()
+        self.session.revoke()
+        self.session = Session(self.office, self)
+        discard(self._launching)
+        self._restoring = answer
+        self._expect(launched, opening)
+        self._attach()
 
     def on_receive(self, message: Action) -> None:
         try:
@@ -125,19 +192,39 @@ class BoxCell(Worker):
         self._inbox.watch(machine.console.fileno(), self._read_console)
         self.time_start()
         self._beat()
-        if self._services is None:
-            self._send(self._start)
+        if (services := self._opening.services) is None:
+            self._send(self._opening.frame)
             return
-        self.guest = self._jobs = GuestJobs(
-            self.address.name, self._services, self._send_control, self._inbox, self.office.timers, machine.bulk
-        )
+        send = self._while_current(self._send_control)
+        self._jobs = GuestJobs(self.address.name, services, send, self._inbox, self.office.timers, machine.bulk)
         self._jobs.equip().add_done_callback(lambda equipped: self.post(lambda: self._start_actor(equipped)))
+        self.guest = self._jobs
 
     def _start_actor(self, equipped: Future[None]) -> None:
         if error := equipped.exception():
             self._conclude(Exit("machine_failed", 1, str(error)))
         else:
-            self._send(self._start)
+            self._send_control(Proceed(time.time_ns()))
+            self._send(self._opening.frame)
+
+    def _hear_ready(self) -> None:
+        self._awaiting_ready = False
+        if self._restoring:
+            self.time_hook(self.terms.handler_timeout, "on_ready ran past its handler_timeout")
+            futures.resolve(self._restoring, None)
+        else:
+            self.started()
+
+    def _end_errand(self) -> None:
+        self._retry_later()
+        self._busy = self._finished is not None
+        self.done(Done())
+        self.wake()
+
+    def _while_current(self, send: Callable[[Frame], None]) -> Callable[[Frame], None]:
+        """What is still under way for a machine that has been replaced must not reach the next."""
+        launching = self._launching
+        return lambda frame: send(frame) if self._launching is launching else None
 
     def _send(self, frame: Frame) -> None:
         self._machine.mailbox.send(frame)
@@ -159,6 +246,11 @@ class BoxCell(Worker):
         self._retry_later()
 
     def _beat(self) -> None:
+        if self._next_beat:
+            self._next_beat.cancel()
+        self._next_beat = self.office.timers.after(HEARTBEAT_SECONDS, lambda: self.post(self._beat))
+        if self._capture and self._capture.silences_heartbeat:
+            return
         if self._missed_beats:
             self._read_control()
         if self.exit:
@@ -170,7 +262,6 @@ class BoxCell(Worker):
         self._missed_beats += 1
         self._pongs_owed += 1
         self._send_control(Ping(time.time_ns()))
-        self._next_beat = self.office.timers.after(HEARTBEAT_SECONDS, lambda: self.post(self._beat))
 
     def _read_mailbox(self) -> None:
         for frame in self._machine.mailbox.receive():
@@ -189,15 +280,18 @@ class BoxCell(Worker):
 
     def _obey(self, frame: FromActor) -> None:
         match frame:
-            case Done() if self._busy and self.started_at and not self._finished:
+            case Done() if self._busy and not (self._awaiting_ready or self._finished or self._capture):
                 self._busy = frame.last
                 self.done(screen(frame))
                 if frame.last:
                     self._expect_last_word(Exit("protocol", 1, "it stopped without saying how"))
             case Call():
                 self._calls.take(frame)
-            case Ready() if not self.started_at:
-                self.started()
+            case Ready() if self._awaiting_ready:
+                self._hear_ready()
+            case Held() if self._capture and self._capture.awaited == frame:
+                self._capture.advance()
+                self._retry_later()
             case Finished() if not self._finished:
                 self._busy, self._finished = True, frame.as_exit()
                 if self._output_is_whole:
@@ -217,6 +311,8 @@ class BoxCell(Worker):
                     self._jobs.receive(frame)
                 case Pong() if self._pongs_owed:
                     self._pongs_owed -= 1
+                case Suspended() if self._capture and self._capture.awaited == frame:
+                    self._capture.advance()
                 case Booted() if self._may_say_booted:
                     self._may_say_booted = False
                 case Exited() if not self._output_is_whole:

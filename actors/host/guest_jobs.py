@@ -166,6 +166,8 @@ class GuestJobs:
         self._listeners.close()
 
     def _start(self, job: _Job, request: control.Job, timeout: float | None) -> None:
+        if self._crash:
+            return
         if isinstance(request, control.MountAt):
             self._lanes.bridge(job.number, job.inner[0], sends=INPUT, receives=OUTPUT)
         else:

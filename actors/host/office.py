@@ -26,7 +26,9 @@ from boxwood.transport.exit import Exit
 from boxwood.transport.frames import Deliver, Published
 
 if TYPE_CHECKING:
+    from boxwood.actors.box_ref import Copier
     from boxwood.actors.host.cell import Cell
+    from boxwood.actors.host.session import Session
 
 WAIT_FOR_ROOM_SECONDS = 5.0
 DEAD_LETTER = "system.dead_letter"
@@ -39,6 +41,9 @@ ACCEPTED = futures.resolved(b"")
 
 
 class Office:
+    #: Set by whoever knows the tree's declarations.
+    copier: Callable[[Session, Address], Copier]
+
     def __init__(self, checkpoints: Checkpoints) -> None:
         self.checkpoints = checkpoints
         self.timers = Timers()

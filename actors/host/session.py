@@ -2,17 +2,19 @@
 
 from __future__ import annotations
 
+import concurrent.futures
 import threading
 from collections.abc import Callable
 from concurrent.futures import Future
-from typing import TYPE_CHECKING, assert_never
+from typing import TYPE_CHECKING, Any, assert_never
 
 import msgspec
 
 from boxwood.actors import checks, futures
 from boxwood.actors.allow import ONLY_REPLY, RESERVED_PREFIX, Verb, permits
-from boxwood.actors.box_ref import BoxRef, Guest
+from boxwood.actors.box_ref import BoxRef, Copier, Guest
 from boxwood.actors.errors import AskTimeout, BadMessage, Deadlock, NoSuchActor, NotAllowed
+from boxwood.actors.hook_loop import hook_blocks
 from boxwood.actors.host import deadlocks
 from boxwood.actors.host.address import Address
 from boxwood.actors.host.mailbox import Letter
@@ -63,15 +65,29 @@ class Session:
         return Ref(self, name) if address and address.kind != "box" else BoxRef(self, name)
 
     def guest(self, name: str) -> Guest:
-        self.check_alive()
-        address = self.office.find(name)
-        if address.kind != "box":
-            hint = f"; name one of its members, as in {name}.1" if address.kind == "pool" else ""
-            raise NotAllowed(f"{name} is not a box, so it has no machine{hint}")
-        guest = self.office.running(address).result().guest
+        guest = self.office.running(self._box(name)).result().guest
         if guest is None:
-            raise NotAllowed(f"{name} runs under process isolation, which is no sandbox: it has no commands or files")
+            raise NotAllowed(f"{name} runs under process isolation, which is no sandbox: it has no machine of its own")
         return guest
+
+    def copier(self, name: str) -> Copier:
+        return self.office.copier(self, self._box(name))
+
+    def errand(self, box: Address, work: Callable[[Any, Future[Any]], None], timeout: float | None) -> Any:
+        """Have the box's cell do `work` between two messages, and wait until that has settled its future."""
+        answer: Future[Any] = Future()
+        letter = Letter(lambda cell: work(cell, answer), answer=answer)
+        if hook_blocks():
+            self._wait_in_hook(box, letter)
+        self.office.send(box, letter)
+        try:
+            concurrent.futures.wait([answer], timeout)
+        finally:
+            if withdrawn := answer.cancel():  # It cannot be once the cell has begun.
+                box.mailbox.withdraw(letter)
+        if withdrawn:
+            raise AskTimeout(f"{box.name} was busy with other messages for {timeout:g} s")
+        return answer.result()
 
     def acceptance(self, answer: Future[bytes]) -> Future[bytes]:
         """Settles when the request behind `answer` no longer waits for room."""
@@ -155,11 +171,8 @@ class Session:
         target, answer, timeout = self._recipient(request.to), _Answer(), request.timeout
         delivery = Deliver(self._name, request.payload, True)
         letter = Letter(delivery, len(request.payload), answer, from_box=self._allow is not None)
-        if request.blocks_hook and self._cell:
-            with self.office.waiting:
-                if cycle := deadlocks.cycle_if_asked(self._cell.address, target):
-                    raise Deadlock(f"these hooks would wait for each other: {' -> '.join(cycle)}")
-                self._cell.address.blocked_on = (target, letter)
+        if request.blocks_hook:
+            self._wait_in_hook(target, letter)
 
         def expire() -> None:
             target.mailbox.withdraw(letter)  # First, so that it cannot run after its asker was told.
@@ -176,6 +189,13 @@ class Session:
         timer = None if timeout is None else self.office.timers.after(timeout, expire)
         answer.add_done_callback(clean_up)
         return answer
+
+    def _wait_in_hook(self, target: Address, letter: Letter) -> None:
+        if self._cell:
+            with self.office.waiting:
+                if cycle := deadlocks.cycle_if_asked(self._cell.address, target):
+                    raise Deadlock(f"these hooks would wait for each other: {' -> '.join(cycle)}")
+                self._cell.address.blocked_on = (target, letter)
 
     def _set_timer(self, me: Address, request: requests.SetTimer) -> None:
         def fire() -> None:
@@ -233,6 +253,14 @@ class Session:
     def _cancel(self, handle: int | str) -> None:
         if undo := self.release(handle):
             undo()
+
+    def _box(self, name: str) -> Address:
+        self.check_alive()
+        address = self.office.find(name)
+        if address.kind != "box":
+            hint = f"; name one of its members, as in {name}.1" if address.kind == "pool" else ""
+            raise NotAllowed(f"{name} is not a box, so it has no machine{hint}")
+        return address
 
     def _recipient(self, name: str) -> Address:
         address = self._watchable(name)

@@ -63,10 +63,10 @@ class Worker(Cell):
         (flushed or futures.resolved(None)).add_done_callback(lambda _: self._stop_now())
 
     def time_start(self) -> None:
-        self._time_hook(self.terms.start_timeout, "it did not start within its start_timeout")
+        self.time_hook(self.terms.start_timeout, "it did not start within its start_timeout")
 
     def started(self) -> None:
-        self._time_hook(self.terms.handler_timeout, "on_ready ran past its handler_timeout")
+        self.time_hook(self.terms.handler_timeout, "on_ready ran past its handler_timeout")
         self.announce_start()
 
     def take(self) -> Letter | None:
@@ -80,7 +80,7 @@ class Worker(Cell):
                     letter.holder = self.address
                     self._in_hand = (source, letter)
             if letter and self.terms.handler_timeout:
-                self._time_hook(self.terms.handler_timeout, "a handler ran past its handler_timeout")
+                self.time_hook(self.terms.handler_timeout, "a handler ran past its handler_timeout")
         if letter and isinstance(letter.delivery, Down):
             self.session.release(letter.delivery.handle)
         return letter
@@ -92,7 +92,7 @@ class Worker(Cell):
             held, self._in_hand = self._in_hand, None
             self.address.blocked_on = None
             if self._hook_deadline:
-                self._time_hook(None)
+                self.time_hook(None)
             self.stopping |= done.last
         if held is None:
             return
@@ -114,7 +114,7 @@ class Worker(Cell):
         with self.lock:
             held, self._in_hand = self._in_hand, None
             self.address.blocked_on = None
-            self._time_hook(None)
+            self.time_hook(None)
             for deadline in self._stop_deadlines:
                 deadline.cancel()
         for source in self._sources:
@@ -144,7 +144,7 @@ class Worker(Cell):
         else:
             self.wake()
 
-    def _time_hook(self, seconds: float | None, complaint: str = "") -> None:
+    def time_hook(self, seconds: float | None, complaint: str = "") -> None:
         with self.lock:
             if self._hook_deadline:
                 self._hook_deadline.cancel()

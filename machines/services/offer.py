@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 import functools
 import os
 import socket
@@ -9,6 +10,7 @@ from collections.abc import Callable, Mapping
 
 from boxwood.actors.access import HostPattern
 from boxwood.actors.errors import StartFailed
+from boxwood.actors.host.backend import Hardware
 from boxwood.actors.machine import Machine
 from boxwood.machines.services import fuse, secrets
 from boxwood.machines.services.egress import Egress
@@ -53,3 +55,13 @@ class Offer:
                 raise StartFailed(f"{name} cannot mount {mount.host_path}, which {problem}")
             serve = functools.partial(fuse.serve, folder, None if mount.read_only else quota)
             self.mounts.append((mount.guest_path, mount.read_only, serve))
+
+    def sized_for(self, hardware: Hardware) -> Offer:
+        offer = copy.copy(self)
+        offer.capacity_bytes = (hardware.disk_mib + hardware.memory_mib) * MIB
+        return offer
+
+    def without_ports(self) -> Offer:
+        offer = copy.copy(self)
+        offer.ports = {}
+        return offer

@@ -1,0 +1,1 @@
+"""Snapshots on the host's disk. docs/snapshots.md describes the format."""

@@ -1,0 +1,182 @@
+"""Files as trees of pages in a table, where each distinct page is stored once.
+
+A page is named by its digest. Above the pages are index pages, which hold the names of those below.
+So two files share all that they have in common, and neither depends on the other.
+"""
+
+import errno
+import hashlib
+import os
+import sqlite3
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager, suppress
+from pathlib import Path
+
+import msgspec
+import zstandard
+
+PAGE_BYTES = 4096
+
+_NAME_BYTES = 16
+_FANOUT = 64
+_ZEROS = bytes(PAGE_BYTES)
+#: Stands for a page, or a whole subtree, of zeros.
+_HOLE = bytes(_NAME_BYTES)
+_DELETIONS_PER_COMMIT = 500
+
+
+class Tree(msgspec.Struct, frozen=True):
+    size: int
+    root: bytes
+
+    @property
+    def height(self) -> int:
+        height = 1
+        while _span(height) < self.size:
+            height += 1
+        return height
+
+
+#: A stored file that is also at hand. What another shares with it need be neither hashed nor decompressed.
+Like = tuple[Tree, Path]
+
+
+class Damaged(Exception):
+    pass
+
+
+class Pages:
+    """The caller holds the store's lock, and commits after `put` and `get`."""
+
+    def __init__(self, database: sqlite3.Connection, check_room: Callable[[], None]) -> None:
+        self._database = database
+        self._check_room = check_room
+        self._compress = zstandard.ZstdCompressor(level=1).compress
+        self._expand = zstandard.ZstdDecompressor().decompress
+
+    def put(self, path: Path, like: Like | None = None) -> Tree:
+        with path.open("rb", 0) as file:
+            tree = Tree(os.fstat(file.fileno()).st_size, _HOLE)
+            with _opened(like, tree) as (like_root, like_fd):
+                return Tree(tree.size, self._put(like_root, tree.height, 0, file.fileno(), like_fd))
+
+    def get(self, tree: Tree, path: Path, like: Like | None = None) -> None:
+        with path.open("wb", 0) as file, _opened(like, tree) as (like_root, like_fd):
+            self._get(tree.root, like_root, tree.height, 0, file.fileno(), like_fd)
+            file.truncate(tree.size)
+
+    def keep_only(self, trees: Iterable[Tree]) -> None:
+        """Delete every other page, in steps so small that they fit on a disk that is all but full."""
+        kept: set[bytes] = set()
+        walked: set[tuple[bytes, int]] = set()  # A guest can make a page that is the same as an index page.
+        to_walk = [(tree.root, tree.height) for tree in trees]
+        while to_walk:
+            if (step := to_walk.pop()) not in walked:
+                walked.add(step)
+                name, height = step
+                kept.add(name)
+                children = self._children_if_any(name)
+                kept.update(children)
+                to_walk += [(child, height - 1) for child in children if height > 1]
+        rows = self._database.execute("SELECT rowid, name FROM pages")
+        unwanted = sorted(((row,) for row, name in rows if name not in kept), reverse=True)
+        for start in range(0, len(unwanted), _DELETIONS_PER_COMMIT):
+            with self._database:
+                some = unwanted[start : start + _DELETIONS_PER_COMMIT]
+                self._database.executemany("DELETE FROM pages WHERE rowid = ?", some)
+
+    def _put(self, like: bytes, height: int, offset: int, fd: int, like_fd: int) -> bytes:
+        if _is_hole(fd, offset, _span(height)):
+            return _HOLE
+        likes, pages = self._children_if_any(like), {}
+        if height > 1:
+            span = _span(height - 1)
+            names = [self._put(each, height - 1, offset + n * span, fd, like_fd) for n, each in enumerate(likes)]
+        else:
+            contents = _pages_at(fd, offset)
+            names = [
+                _HOLE if content == _ZEROS else name if content == other and name != _HOLE else _name(content)
+                for content, other, name in zip(contents, _pages_at(like_fd, offset), likes, strict=True)
+            ]
+            pages = dict(zip(names, contents, strict=True))
+            pages.pop(_HOLE, None)
+        if set(names) == {_HOLE}:
+            return _HOLE
+        index = b"".join(names)
+        pages[_name(index)] = index
+        for (known,) in self._select("name", list(pages)):
+            del pages[known]
+        if pages:
+            self._check_room()
+            rows = [(name, self._compress(content)) for name, content in pages.items()]
+            self._database.executemany("INSERT INTO pages VALUES (?, ?)", rows)
+        return _name(index)
+
+    def _get(self, name: bytes, like: bytes, height: int, offset: int, fd: int, like_fd: int) -> None:
+        if name == _HOLE:
+            return
+        names, likes = self._children(name), self._children_if_any(like)
+        if height > 1:
+            for n, pair in enumerate(zip(names, likes, strict=True)):
+                self._get(*pair, height - 1, offset + n * _span(height - 1), fd, like_fd)
+            return
+        pages = dict(zip(likes, _pages_at(like_fd, offset), strict=True)) | {_HOLE: _ZEROS}
+        pages |= self._read(set(names) - pages.keys())
+        unwritten = memoryview(b"".join([pages[each] for each in names]))
+        while unwritten:
+            unwritten = unwritten[os.pwrite(fd, unwritten, offset + _span(1) - len(unwritten)) :]
+
+    def _children(self, name: bytes) -> list[bytes]:
+        index = _HOLE * _FANOUT if name == _HOLE else self._read({name})[name]
+        return [index[start : start + _NAME_BYTES] for start in range(0, len(index), _NAME_BYTES)]
+
+    def _children_if_any(self, name: bytes) -> list[bytes]:
+        try:
+            return self._children(name)
+        except Damaged:
+            return self._children(_HOLE)
+
+    def _read(self, names: set[bytes]) -> dict[bytes, bytes]:
+        pages: dict[bytes, bytes] = {}
+        for name, stored in self._select("name, content", list(names)):
+            with suppress(zstandard.ZstdError, TypeError):
+                if zstandard.frame_content_size(stored) <= PAGE_BYTES and _name(page := self._expand(stored)) == name:
+                    pages[name] = page
+        if bad := names - pages.keys():
+            # Or each later snapshot that has such a page would be born damaged.
+            self._database.executemany("DELETE FROM pages WHERE name = ?", [(name,) for name in bad])
+            raise Damaged(f"the page {min(bad).hex()} is missing or does not match its digest")
+        return pages
+
+    def _select(self, columns: str, names: list[bytes]) -> list[tuple[bytes, ...]]:
+        marks = ",".join("?" * len(names))
+        return self._database.execute(f"SELECT {columns} FROM pages WHERE name IN ({marks})", names).fetchall()
+
+
+@contextmanager
+def _opened(like: Like | None, tree: Tree) -> Iterator[tuple[bytes, int]]:
+    usable = like and like[0].height == tree.height and like[1].exists()
+    with open(like[1] if like and usable else os.devnull, "rb", 0) as file:
+        yield like[0].root if like and usable else _HOLE, file.fileno()
+
+
+def _pages_at(fd: int, offset: int) -> list[bytes]:
+    data = os.pread(fd, _span(1), offset).ljust(_span(1), b"\0")
+    return [data[start : start + PAGE_BYTES] for start in range(0, len(data), PAGE_BYTES)]
+
+
+def _name(content: bytes) -> bytes:
+    return hashlib.sha256(content).digest()[:_NAME_BYTES]
+
+
+def _span(height: int) -> int:
+    return PAGE_BYTES * int(_FANOUT**height)
+
+
+def _is_hole(fd: int, offset: int, size: int) -> bool:
+    try:
+        return os.lseek(fd, offset, os.SEEK_DATA) >= offset + size
+    except OSError as error:
+        if error.errno != errno.ENXIO:
+            raise
+        return True

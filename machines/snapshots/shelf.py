@@ -1,0 +1,117 @@
+"""Turns templates into stored snapshots, and back."""
+
+import threading
+import weakref
+from dataclasses import dataclass
+from datetime import UTC, datetime
+from pathlib import Path
+
+from boxwood.actors.errors import SnapshotFailed, StartFailed
+from boxwood.actors.host.backend import Occupant, Origin, Spec
+from boxwood.actors.host.journal import log
+from boxwood.actors.image import describe
+from boxwood.actors.snapshot import Snapshot
+from boxwood.machines import cache, disks, hypervisor
+from boxwood.machines.disks import Disk
+from boxwood.machines.keeper import hand_to_qemu
+from boxwood.machines.room import check_room
+from boxwood.machines.snapshots.clerk import Clerk
+from boxwood.machines.snapshots.pages import Like
+from boxwood.machines.snapshots.store import BASE_DISK, Record, Store
+from boxwood.machines.template import FILES, Template
+from boxwood.machines.vm import VmFactory
+from boxwood.machines.workspace import Workspace
+
+
+@dataclass(frozen=True)
+class Opened:
+    origin: Origin
+    #: None if only the files could be restored.
+    occupant: Occupant | None
+
+
+class Shelf:
+    def __init__(self, store: Store, workspace: Workspace, factory: VmFactory) -> None:
+        self._store = store
+        self._workspace = workspace
+        self._factory = factory
+        self._clerk = Clerk()
+        self._lock = threading.Lock()
+        self._templates: weakref.WeakValueDictionary[str, Template] = weakref.WeakValueDictionary()
+        # Kept, since the next snapshot to be opened is likely to be this one, or much like it.
+        self._latest: tuple[Record, Template] | None = None
+
+    def save(self, box: str, template: Origin, occupant: Occupant) -> Snapshot:
+        assert isinstance(template, Template)
+        record = Record(
+            box=box,
+            created=datetime.now(UTC),
+            hardware=template.hardware,
+            occupant=occupant,
+            disk_id=template.disk.id,
+            python=template.disk.python,
+            qemu=hypervisor.qemu_identity(),
+            cpu=hypervisor.cpu_identity(),
+        )
+        files = {BASE_DISK: template.disk.path} | {name: template.folder / name for name in FILES}
+        latest = self._latest  # Held, so that its files stay.
+        snapshot_id = self._clerk.run(self._store.save, record, files, _like(latest))
+        self._latest = (self._store.record(snapshot_id), template)
+        self._templates[snapshot_id] = template
+        return record.as_snapshot(snapshot_id)
+
+    def open(self, snapshot_id: str) -> Opened:
+        """Raises `SnapshotFailed`."""
+        record = self._store.record(snapshot_id)
+        try:
+            with self._lock:
+                template = self._templates.get(snapshot_id) or self._unpack(snapshot_id, record)
+                self._templates[snapshot_id] = template
+        except (OSError, StartFailed) as error:
+            raise SnapshotFailed(f"the snapshot {snapshot_id} cannot be restored: {error}") from None
+        return Opened(template, record.occupant if template.suspended else None)
+
+    def close(self) -> None:
+        self._clerk.close()
+
+    def _unpack(self, snapshot_id: str, record: Record) -> Template:
+        disk, latest = self._disk(snapshot_id, record), self._latest
+        check_room(self._workspace.path, sum(record.files[name].size for name in FILES))
+        template = Template.temporary(self._workspace, record.hardware, disk, suspended=True)
+        self._clerk.run(
+            self._store.extract, snapshot_id, {name: template.folder / name for name in FILES}, _like(latest)
+        )
+        for name in FILES:
+            hand_to_qemu(template.folder / name)
+        if obstacle := self._obstacle(record, template):
+            log.warning("the snapshot %s gives back its files, but not its memory, since %s", snapshot_id, obstacle)
+            booted = Template.temporary(self._workspace, record.hardware, disk, suspended=False)
+            (template.folder / "disk.qcow2").rename(booted.folder / "blank.qcow2")
+            self._factory.boot_into(booted)
+            return booted
+        self._latest = (record, template)
+        return template
+
+    def _obstacle(self, record: Record, template: Template) -> str | None:
+        if record.cpu != hypervisor.cpu_identity():
+            return "it was taken on another kind of CPU, or with another accelerator"
+        if record.qemu != hypervisor.qemu_identity():  # A new build of the same version will still load it.
+            try:
+                self._factory.make(Spec(record.hardware, None, None, template)).close()
+            except StartFailed as error:
+                return f"QEMU has changed, and does not load it ({error})"
+        return None
+
+    def _disk(self, snapshot_id: str, record: Record) -> Disk:
+        def build(folder: Path) -> None:
+            self._clerk.run(self._store.extract, snapshot_id, {BASE_DISK: folder / BASE_DISK}, {})
+
+        path = disks.find(self._workspace, record.disk_id)
+        if path is None:
+            what = f"the disk of a snapshot of {describe(record.hardware.image)}"
+            path = cache.cached(self._workspace, "disks", cache.digest(record.disk_id), what, build) / BASE_DISK
+        return Disk(path, record.disk_id, record.python)
+
+
+def _like(latest: tuple[Record, Template] | None) -> dict[str, Like]:
+    return {name: (latest[0].files[name], latest[1].folder / name) for name in FILES} if latest else {}

@@ -1,0 +1,156 @@
+"""The snapshots in one state folder. Any number of programs may use it at once."""
+
+import hashlib
+import sqlite3
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import closing, contextmanager, nullcontext, suppress
+from datetime import datetime
+from pathlib import Path
+
+import filelock
+import msgspec
+
+from boxwood.actors.errors import SnapshotFailed
+from boxwood.actors.host.backend import Hardware, Occupant
+from boxwood.actors.image import describe
+from boxwood.actors.snapshot import Snapshot
+from boxwood.machines.interpreter import Python
+from boxwood.machines.room import check_room
+from boxwood.machines.snapshots.pages import Damaged, Like, Pages, Tree
+
+FORMAT_VERSION = 1
+#: Among a snapshot's files, the disk under its overlay.
+BASE_DISK = "disk.raw"
+
+_SCHEMA = f"""
+PRAGMA page_size = 16384;
+PRAGMA auto_vacuum = FULL;
+BEGIN IMMEDIATE;
+CREATE TABLE snapshots (id TEXT NOT NULL UNIQUE, record BLOB NOT NULL);
+CREATE TABLE pages (name BLOB NOT NULL UNIQUE, content BLOB NOT NULL);
+PRAGMA user_version = {FORMAT_VERSION};
+COMMIT;
+"""
+_BUSY_SECONDS = 600
+
+
+class Record(msgspec.Struct, frozen=True, kw_only=True):
+    """All about a snapshot but its pages. Its id is the digest of this, as JSON."""
+
+    box: str
+    created: datetime
+    hardware: Hardware
+    occupant: Occupant
+    disk_id: str
+    python: Python
+    qemu: str
+    cpu: str
+    files: dict[str, Tree] = {}
+
+    def as_snapshot(self, snapshot_id: str) -> Snapshot:
+        return Snapshot(snapshot_id, self.box, self.created, describe(self.hardware.image), self.hardware.memory_mib)
+
+
+class Store:
+    """Every method raises `SnapshotFailed`. Each change is one transaction, or a series that may stop anywhere."""
+
+    def __init__(self, state_dir: Path) -> None:
+        self.state_dir = state_dir.absolute()
+        self._path = self.state_dir / "snapshots.sqlite3"
+
+    def records(self) -> dict[str, Record | None]:
+        """Oldest first. One that is damaged is None."""
+        with self._opened("the snapshots cannot be listed", lock=False) as database:
+            return _records(database)
+
+    def record(self, snapshot_id: str) -> Record:
+        with self._opened(f"the snapshot {snapshot_id} cannot be read", lock=False) as database:
+            return self._record(database, snapshot_id)
+
+    def save(self, record: Record, files: Mapping[str, Path], like: Mapping[str, Like]) -> str:
+        with self._opened(f"the snapshot of {record.box} cannot be stored", create=True) as database, database:
+            on_same_disk = (each for each in _records(database).values() if each and each.disk_id == record.disk_id)
+            trees = {BASE_DISK: sibling.files[BASE_DISK]} if (sibling := next(on_same_disk, None)) else {}
+            pages = self._pages(database)
+            trees |= {name: pages.put(path, like.get(name)) for name, path in files.items() if name not in trees}
+            encoded = msgspec.json.encode(msgspec.structs.replace(record, files=trees))
+            database.execute("INSERT INTO snapshots VALUES (?, ?)", (_id(encoded), encoded))
+        return _id(encoded)
+
+    def extract(self, snapshot_id: str, files: Mapping[str, Path], like: Mapping[str, Like]) -> None:
+        with self._opened(f"the snapshot {snapshot_id} cannot be read") as database:
+            record, pages = self._record(database, snapshot_id), self._pages(database)
+            try:
+                for name, path in files.items():
+                    pages.get(record.files[name], path, like.get(name))
+            except Damaged as damage:
+                database.commit()
+                raise SnapshotFailed(f"the snapshot {snapshot_id} in {self._path} is damaged: {damage}") from None
+
+    def delete(self, snapshot_ids: Sequence[str]) -> None:
+        """Also frees the pages that an earlier deletion, cut short, has left."""
+        with self._opened("the snapshots cannot be deleted") as database:
+            with database:
+                for snapshot_id in dict.fromkeys(snapshot_ids):
+                    if not database.execute("DELETE FROM snapshots WHERE id = ?", (snapshot_id,)).rowcount:
+                        raise self._missing(snapshot_id)
+            records = filter(None, _records(database).values())
+            self._pages(database).keep_only(tree for record in records for tree in record.files.values())
+
+    def _pages(self, database: sqlite3.Connection) -> Pages:
+        return Pages(database, lambda: check_room(self.state_dir))
+
+    def _record(self, database: sqlite3.Connection, snapshot_id: str) -> Record:
+        row = database.execute("SELECT record FROM snapshots WHERE id = ?", (snapshot_id,)).fetchone()
+        if row is None:
+            raise self._missing(snapshot_id)
+        if record := _decode(snapshot_id, row[0]):
+            return record
+        raise SnapshotFailed(f"the snapshot {snapshot_id} in {self._path} is damaged: its record does not match its id")
+
+    def _missing(self, snapshot_id: str) -> SnapshotFailed:
+        return SnapshotFailed(f"there is no snapshot {snapshot_id} in {self.state_dir}")
+
+    @contextmanager
+    def _opened(self, failure: str, *, lock: bool = True, create: bool = False) -> Iterator[sqlite3.Connection]:
+        try:
+            if create:
+                self.state_dir.mkdir(mode=0o700, parents=True, exist_ok=True)
+                self._path.touch(mode=0o600)
+            exists = self._path.exists()
+            with (
+                filelock.FileLock(self._path.with_suffix(".lock")) if lock and exists else nullcontext(),
+                closing(sqlite3.connect(self._path if exists else ":memory:", timeout=_BUSY_SECONDS)) as database,
+            ):
+                version = database.execute("PRAGMA user_version").fetchone()[0]
+                if version > FORMAT_VERSION:
+                    raise SnapshotFailed(
+                        f"{self._path} is in snapshot format {version}, and this Boxwood reads up to format "
+                        f"{FORMAT_VERSION}. Upgrade Boxwood. The file is unchanged"
+                    )
+                with nullcontext(database) if version or create else closing(sqlite3.connect(":memory:")) as used:
+                    # A commit then survives a power cut too, and a deletion writes nothing that it need not.
+                    used.executescript("PRAGMA synchronous = EXTRA; PRAGMA secure_delete = OFF;")
+                    if not version:
+                        used.executescript(_SCHEMA)
+                    yield used
+        except OSError as error:
+            raise SnapshotFailed(f"{failure}: {error if error.filename else error.strerror}") from None
+        except sqlite3.Error as error:
+            raise SnapshotFailed(f"{failure}: {self._path}: {error}") from None
+
+
+def _records(database: sqlite3.Connection) -> dict[str, Record | None]:
+    rows = database.execute("SELECT id, record FROM snapshots ORDER BY rowid")
+    return {snapshot_id: _decode(snapshot_id, encoded) for snapshot_id, encoded in rows}
+
+
+def _decode(snapshot_id: str, encoded: object) -> Record | None:
+    if isinstance(encoded, bytes) and _id(encoded) == snapshot_id:
+        with suppress(msgspec.DecodeError):
+            return msgspec.json.decode(encoded, type=Record)
+    return None
+
+
+def _id(encoded: bytes) -> str:
+    return hashlib.sha256(encoded).hexdigest()[:16]

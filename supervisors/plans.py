@@ -1,0 +1,114 @@
+"""Works out which machine a declared box gets, and how its actor is set going there."""
+
+from __future__ import annotations
+
+import dataclasses
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Literal
+
+import msgspec
+
+from boxwood.actors.actor import Box
+from boxwood.actors.errors import SnapshotFailed, StartFailed
+from boxwood.actors.host import source
+from boxwood.actors.host.backend import Hardware, Occupant, Origin, Spec
+from boxwood.actors.host.box_cell import Opening
+from boxwood.actors.host.journal import log
+from boxwood.actors.image import describe, steps_of
+from boxwood.actors.machine import Machine
+from boxwood.actors.message import encode
+from boxwood.machines.cache import digest
+from boxwood.machines.services import secrets
+from boxwood.machines.services.offer import Offer
+from boxwood.supervisors.declarations import Child, Pool
+from boxwood.transport.frames import Load, Resume, Start
+
+if TYPE_CHECKING:
+    from boxwood.machines.snapshots.shelf import Shelf
+
+
+@dataclass(frozen=True)
+class Plan:
+    spec: Spec
+    offer: Offer | None
+    #: The actor that the declaration describes, and how to make it.
+    declared: Occupant
+    load: Load
+    qualname: str
+    arguments: bytes
+    #: The actor that is already in the machine, if that one carries on.
+    carried: Occupant | None = None
+
+    def opening(self, name: str) -> Opening:
+        if self.carried:
+            return Opening(Resume(name, self.load.env), self.carried, self.offer)
+        return Opening(Start(name, self.qualname, self.arguments), self.declared, self.offer)
+
+    def starting_from(self, origin: Origin, occupant: Occupant | None, spec_id: str | None = None) -> Plan:
+        """The actor in the machine carries on if it is of the declared class, with the declared arguments."""
+        same = occupant and (occupant.cls, occupant.arguments) == (self.declared.cls, self.declared.arguments)
+        spec = Spec(origin.hardware, None if same else self.load, spec_id and digest(spec_id, bool(same)), origin)
+        offer = self.offer and self.offer.sized_for(origin.hardware)
+        return dataclasses.replace(self, spec=spec, offer=offer, carried=occupant if same else None)
+
+    def warn_if_stale(self, name: str, snapshot_id: str) -> None:
+        if self.carried and self.carried.code != self.declared.code:
+            text = "%s runs its code as it was in the snapshot %s; the source has changed since"
+            log.warning(text, name, snapshot_id, extra={"actor": name})
+
+
+class Planner:
+    def __init__(self, isolation: Literal["vm", "process"], shelf: Callable[[], Shelf]) -> None:
+        self._isolation = isolation
+        self._shelf = shelf
+        # Source is read once, so a restart runs the same code as the start, whatever was edited since.
+        self._code: dict[object, tuple[Load, str]] = {}
+
+    def declared(self, declaration: Child | Pool) -> Plan:
+        """Raises `StartFailed`."""
+        name, cls, machine = declaration.name, declaration.cls, machine_of(declaration)
+        if self._isolation != "vm" and (machine.mounts or machine.secrets or machine.snapshot):
+            raise StartFailed(f"{name} has mounts, secrets or a snapshot, which need a VM, not process isolation")
+        key = (cls.__module__, machine.source)
+        if key not in self._code:
+            code = source.bundle(cls, machine.source)
+            self._code[key] = (code, digest(code))
+        code, code_id = self._code[key]
+        offer = Offer(name, machine) if self._isolation == "vm" else None
+        env = dict(offer.env if offer else machine.env or {})
+        arguments = encode((declaration.args, declaration.kwargs))
+        secrets.check_absent(machine.secrets, {**code.files, "its arguments": arguments, "its env": encode(env)})
+        after_start = bool(offer and (offer.mounts or offer.serve_proxy))
+        load = msgspec.structs.replace(code, env=env, after_start=after_start)
+        spec = Spec(_hardware(machine), load, digest(_hardware(machine), code_id, env, after_start))
+        occupant = Occupant(f"{code.module}:{cls.__qualname__}", digest(arguments), code_id)
+        plan = Plan(spec, offer, occupant, load, cls.__qualname__, arguments)
+        return self._from_snapshot(name, plan, str(machine.snapshot)) if machine.snapshot else plan
+
+    def _from_snapshot(self, name: str, plan: Plan, snapshot_id: str) -> Plan:
+        try:
+            opened = self._shelf().open(snapshot_id)
+        except SnapshotFailed as error:
+            raise StartFailed(f"{name} cannot start: {error}") from error
+        settings = (_settings(each) for each in (plan.spec.hardware, _hardware(Machine()), opened.origin.hardware))
+        for declared, default, stored in zip(*settings, strict=True):
+            if declared not in (default, stored):
+                raise StartFailed(f"{name} is declared with {declared}, but the snapshot {snapshot_id} has {stored}")
+        plan = plan.starting_from(opened.origin, opened.occupant, digest(plan.spec.id, snapshot_id))
+        plan.warn_if_stale(name, snapshot_id)
+        return plan
+
+
+def machine_of(declaration: Child | Pool) -> Machine:
+    assert issubclass(declaration.cls, Box)
+    return declaration.machine or declaration.cls.machine
+
+
+def _hardware(machine: Machine) -> Hardware:
+    return Hardware(steps_of(machine.image), machine.memory_mib, machine.cpus, machine.disk_mib)
+
+
+def _settings(hardware: Hardware) -> list[str]:
+    values = msgspec.structs.asdict(hardware) | {"image": describe(hardware.image)}
+    return [f"{key}={value}" for key, value in values.items()]

@@ -1,0 +1,181 @@
+"""The store of snapshots, on files that stand in for a machine's."""
+
+import itertools
+import os
+import random
+import signal
+import sqlite3
+from contextlib import closing
+from datetime import UTC, datetime
+from functools import partial
+
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from boxwood import SnapshotFailed, Snapshots
+from boxwood.actors.host.backend import Hardware, Occupant
+from boxwood.actors.image import Step
+from boxwood.agents import _recorder
+from boxwood.machines.interpreter import Python
+from boxwood.machines.snapshots.store import Record, Store
+from boxwood.transport import archive, control, exit, requests
+from boxwood.transport import frames as mailbox_frames
+
+from support.programs import REPOSITORY
+
+PAGE = 4096
+
+
+def noise(seed, pages):
+    return random.Random(seed).randbytes(pages * PAGE)
+
+
+def save(folder, content, like=None):
+    (folder / "disk").write_bytes(b"base")
+    (folder / "ram").write_bytes(content)
+    record = Record(
+        box="a",
+        created=datetime.now(UTC),
+        hardware=Hardware((Step("debian"),), 256, 1, 2048),
+        occupant=Occupant("app:A", "", ""),
+        disk_id="disk",
+        python=Python("/usr/bin/python3", "3.11", False, {}),
+        qemu="",
+        cpu="",
+    )
+    return Store(folder).save(record, {"disk.raw": folder / "disk", "ram": folder / "ram"}, like or {})
+
+
+def load(folder, snapshot_id, like=None):
+    Store(folder).extract(snapshot_id, {"ram": folder / "out"}, like or {})
+    return (folder / "out").read_bytes()
+
+
+def size(folder):
+    return (folder / "snapshots.sqlite3").stat().st_size
+
+
+runs = st.tuples(st.sampled_from([b"\0", b"a", b"bc"]), st.sampled_from([1, PAGE, 64 * PAGE, 70 * PAGE + 5]))
+contents = st.lists(runs, max_size=5).map(lambda parts: b"".join(unit * count for unit, count in parts))
+
+
+@settings(max_examples=40)
+@given(contents, contents, st.booleans())
+def test_a_file_comes_back_whole_whatever_it_is_likened_to(tmp_path_factory, first, second, forgotten):
+    folder = tmp_path_factory.mktemp("store")
+    first_id = save(folder, first)
+    like = {"ram": (Store(folder).record(first_id).files["ram"], (folder / "ram").rename(folder / "like"))}
+    if forgotten:
+        Store(folder).delete([first_id])
+    second_id = save(folder, second, like)
+    assert load(folder, second_id) == load(folder, second_id, like) == second
+
+
+def test_a_snapshot_costs_what_changed_and_deleting_frees_only_what_no_other_uses(tmp_path):
+    shared = noise(0, 2000)
+    first = save(tmp_path, shared + noise(1, 1000))
+    alone = size(tmp_path)
+    second = save(tmp_path, shared + noise(2, 10))
+    assert size(tmp_path) - alone < 40 * PAGE
+    Snapshots(tmp_path).delete(first)
+    assert size(tmp_path) < 0.7 * alone
+    assert load(tmp_path, second) == shared + noise(2, 10)
+    with pytest.raises(SnapshotFailed, match=f"there is no snapshot {first}"):
+        Snapshots(tmp_path).delete(second, first)
+    assert [each.id for each in Snapshots(tmp_path)] == [second]
+    Snapshots(tmp_path).delete(second)
+    assert size(tmp_path) < 200_000
+
+
+def killed_at(step, work):
+    """Do `work` in a process that is killed at its SQL statement of that number. False if it has too few."""
+    if (pid := os.fork()) == 0:
+        connect, steps = sqlite3.connect, itertools.count()
+
+        def watched(*arguments, **options):
+            database = connect(*arguments, **options)
+            database.execute("PRAGMA cache_size = 1")  # So that the file is written to before the commit.
+            database.set_trace_callback(lambda _: next(steps) == step and os.kill(os.getpid(), signal.SIGKILL))
+            return database
+
+        sqlite3.connect = watched
+        try:
+            work()
+        finally:
+            os._exit(0)
+    return os.waitpid(pid, 0)[1] != 0
+
+
+@pytest.mark.filterwarnings("ignore:.*fork:DeprecationWarning")
+def test_kill_9_at_any_point_of_a_save_or_a_delete_loses_no_finished_snapshot(tmp_path):
+    content, other = noise(0, 12), noise(0, 6) + noise(1, 12)
+    kept = save(tmp_path, content)
+
+    def others():
+        return list(Store(tmp_path).records())[1:]
+
+    for deleting in (False, True):
+        for step in itertools.count():
+            if deleting and not others():
+                save(tmp_path, other)
+            killed = killed_at(
+                step, partial(Store(tmp_path).delete, others()) if deleting else partial(save, tmp_path, other)
+            )
+            assert [load(tmp_path, each) for each in [kept, *others()]] == [content, *[other] * len(others())]
+            if not killed:
+                break
+        assert step > 15
+    with closing(sqlite3.connect(tmp_path / "snapshots.sqlite3")) as database:
+        assert database.execute("SELECT count(*) FROM pages").fetchone() == (12 + 1 + 2,)
+
+
+@pytest.mark.parametrize(
+    "damage",
+    [
+        "DELETE FROM pages WHERE rowid = 3",
+        "UPDATE pages SET content = (SELECT content FROM pages WHERE rowid = 4) WHERE rowid = 3",
+        "UPDATE pages SET content = 'text'",
+        "UPDATE snapshots SET record = CAST(replace(record, '256', '257') AS BLOB)",
+    ],
+)
+def test_damage_is_refused_by_name_and_spreads_to_no_later_snapshot(tmp_path, damage):
+    damaged = save(tmp_path, noise(0, 5))
+    with closing(sqlite3.connect(tmp_path / "snapshots.sqlite3")) as database, database:
+        database.execute(damage)
+    with pytest.raises(SnapshotFailed, match=f"the snapshot {damaged} in .* is damaged"):
+        load(tmp_path, damaged)
+    Store(tmp_path).delete([damaged])
+    assert load(tmp_path, save(tmp_path, noise(0, 5))) == noise(0, 5)
+
+
+def test_a_store_that_is_newer_or_no_store_is_refused_and_left_as_it_is(tmp_path):
+    assert list(Snapshots(tmp_path / "nothing")) == []
+    assert not (tmp_path / "nothing").exists()
+    path = tmp_path / "snapshots.sqlite3"
+    with closing(sqlite3.connect(path)) as database:
+        database.execute("PRAGMA user_version = 2")
+    for content, complaint in [(path.read_bytes(), "is in snapshot format 2"), (b"junk" * 500, "not a database")]:
+        path.write_bytes(content)
+        with pytest.raises(SnapshotFailed, match=complaint):
+            save(tmp_path, b"x")
+        assert path.read_bytes() == content
+
+
+def test_format_1_still_opens(tmp_path):
+    with closing(sqlite3.connect(tmp_path / "snapshots.sqlite3")) as database:
+        database.executescript((REPOSITORY / "tests/formats/snapshots-1.sql").read_text())
+    (snapshot,) = Snapshots(tmp_path)
+    assert (snapshot.box, snapshot.image, snapshot.memory_mib) == ("a", "Image.debian()", 256)
+    assert load(tmp_path, snapshot.id) == b"first" + bytes(100 * PAGE) + b"last"
+
+
+def frames():
+    modules = (control, mailbox_frames, requests, archive, exit, _recorder)
+    classes = {each for module in modules for each in vars(module).values() if hasattr(each, "__struct_fields__")}
+    return {" ".join([each.__name__, *each.__struct_fields__]) for each in classes}
+
+
+def test_the_frames_that_a_stored_guest_speaks_have_not_changed():
+    """A snapshot holds the runtime of the release that took it. New frames may be added, and these must stay."""
+    assert set((REPOSITORY / "tests/formats/frames-1.txt").read_text().splitlines()) <= frames()
