@@ -38,13 +38,25 @@ def crash_and_ask(echo: Ref, how: str) -> None:
     echo.ask("hello", timeout=120)
 
 
-def main() -> bool:
+def cold_boots(count: int) -> list[float]:
+    """A restart with each machine booted in place of restored, and no spare to compete with it."""
     from unittest import mock
 
-    import psutil
-    from reporting import describe_host, judge, show, timed
+    from reporting import timed
 
     from boxwood.machines import backend, vm
+
+    with (
+        mock.patch.object(vm.VmFactory, "make", functools.partialmethod(vm.VmFactory.make, cold=True)),
+        mock.patch.object(backend, "MAX_SPARES", 0),
+        boxwood.start(tree(1)) as system,
+    ):
+        return [timed(lambda: crash_and_ask(system.ref("echo0"), "exception")) for _ in range(count)]
+
+
+def main() -> bool:
+    import psutil
+    from reporting import describe_host, judge, show, timed
 
     logging.basicConfig(level=logging.ERROR)
     describe_host()
@@ -60,17 +72,7 @@ def main() -> bool:
         medians["storm"] = show("exception to next answer, crashes back to back", storm)
         show("ask", [timed(lambda: echo.ask("hello")) for _ in range(3000)])
 
-    # The same restart, with each machine booted in place of restored, and no spare to compete with it.
-    cold_make = functools.partialmethod(vm.VmFactory.make, cold=True)
-    with (
-        mock.patch.object(vm.VmFactory, "make", cold_make),
-        mock.patch.object(backend, "MAX_SPARES", 0),
-        boxwood.start(tree(1)) as system,
-    ):
-        cold = show(
-            "cold boot to first answer",
-            [timed(lambda: crash_and_ask(system.ref("echo0"), "exception")) for _ in range(5)],
-        )
+    cold = show("cold boot to first answer", cold_boots(5))
 
     me = psutil.Process()
     before = me.memory_full_info().uss

@@ -1,6 +1,7 @@
 """Erlang-style supervision for actors that each run in their own virtual machine.
 
-The names here, in `boxwood.testing` and in `boxwood.agents.boxlite` are the public API. Every other module is private.
+The public API is the names here, in `boxwood.testing`, and in those modules of `boxwood.agents` that have no leading
+underscore. Every other module is private.
 """
 
 from boxwood.actors.access import Mount, Network, Secret

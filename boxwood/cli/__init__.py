@@ -7,7 +7,7 @@ from typing import Annotated
 import typer
 
 from boxwood.actors.errors import BoxwoodError, GaveUp
-from boxwood.cli import images, sandboxes
+from boxwood.cli import history, images, sandboxes, snapshots
 from boxwood.transport.text import printable
 
 app = typer.Typer(
@@ -18,6 +18,8 @@ app = typer.Typer(
 )
 app.add_typer(sandboxes.app)
 app.add_typer(images.app, name="images")
+app.add_typer(snapshots.app, name="snapshots")
+app.add_typer(history.app, name="history")
 
 
 class _Isolation(enum.StrEnum):
@@ -31,7 +33,7 @@ def run(
     isolation: Annotated[
         _Isolation, typer.Option(help="'process' runs boxes as plain child processes, which is no sandbox.")
     ] = _Isolation.vm,
-    state_dir: Annotated[str | None, typer.Option(help="Where checkpoints are kept.")] = None,
+    state_dir: Annotated[str | None, typer.Option(help="Where checkpoints and snapshots are kept.")] = None,
 ) -> None:
     """Run a tree until it ends, or until SIGINT or SIGTERM."""
     from boxwood.cli import console_log

@@ -1,0 +1,25 @@
+BEGIN TRANSACTION;
+CREATE TABLE changes (
+    node TEXT NOT NULL,
+    path TEXT NOT NULL,
+    before TEXT NOT NULL,
+    after TEXT NOT NULL,
+    PRIMARY KEY (node, path)
+) WITHOUT ROWID;
+INSERT INTO "changes" VALUES('602466232706','root/file','','100644:0:0:1#32d70693');
+CREATE TABLE head (node TEXT NOT NULL);
+INSERT INTO "head" VALUES('602466232706');
+CREATE TABLE nodes (
+    number INTEGER PRIMARY KEY,
+    id TEXT NOT NULL UNIQUE,
+    parent TEXT NOT NULL,
+    message TEXT NOT NULL,
+    created TEXT NOT NULL,
+    snapshot TEXT NOT NULL
+);
+INSERT INTO "nodes" VALUES(1,'888bf8d80f72','','root','2026-12-25T14:32:40+00:00','5afa8b6fef4bdadd');
+INSERT INTO "nodes" VALUES(2,'602466232706','888bf8d80f72','echo >file','2026-12-25T14:32:40+00:00','dad0203f46bad453');
+CREATE TABLE tags (name TEXT PRIMARY KEY, node TEXT NOT NULL);
+INSERT INTO "tags" VALUES('v1','602466232706');
+COMMIT;
+PRAGMA user_version = 1;
