@@ -1,0 +1,1 @@
+"""The model APIs, through their official SDKs. For the host alone."""
