@@ -1,0 +1,1 @@
+"""The work of the compile loop. For the host alone."""

@@ -1,0 +1,85 @@
+"""Runs one attempt in a box that is made for it, and thrown away after it."""
+
+import threading
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager, suppress
+from pathlib import Path
+from typing import cast
+
+from boxwood import Actor, ActorCrashed, BoxRef, BoxwoodError, ExecResult, NoSuchActor, Rejected
+from boxwood.agents.compile_loop import CompileLoop, RunResult, _Boxes
+
+GUEST_FOLDER = "/work"
+MAX_OUTPUT_BYTES = 4 * 1024 * 1024
+# After its own timeout a command still has this long to give up its output, before the box goes.
+_GRACE_SECONDS = 5
+
+
+class Bench:
+    def __init__(self, owner: Actor, loop: CompileLoop, boxes: _Boxes, uploads: Mapping[str, Path]) -> None:
+        self._owner = owner
+        self._loop = loop
+        self._boxes = boxes
+        self._uploads = uploads
+
+    def run(self, folder: Path, names: Sequence[str]) -> RunResult:
+        """Try the files in `folder`. The result's streams are text. A fault that is not the code's is `Rejected`."""
+        with self._clean_box({**self._uploads, **{name: folder / name for name in names}}) as box:
+            overdue = threading.Event()
+
+            def end() -> None:
+                overdue.set()
+                with suppress(BoxwoodError):
+                    box.kill()
+
+            grace = _GRACE_SECONDS if isinstance(self._loop.runner, str) else 0
+            timer = threading.Timer(self._loop.run_timeout + grace, end)
+            timer.daemon = True
+            timer.start()
+            try:
+                return self._read(self._call_runner(box, [f"{GUEST_FOLDER}/{name}" for name in names]))
+            except (ActorCrashed, NoSuchActor) as error:
+                if overdue.is_set():
+                    return RunResult(False, "", f"it did not finish within {self._loop.run_timeout:g} s")
+                # Without the box's name, which would make every such failure look new.
+                how = f": {error.exit}" if isinstance(error, ActorCrashed) else ""
+                return RunResult(False, "", f"it took down the machine that ran it{how}")
+            finally:
+                timer.cancel()
+
+    @contextmanager
+    def _clean_box(self, files: Mapping[str, Path]) -> Iterator[BoxRef]:
+        child = self._boxes.declare(next(self._boxes.numbers))
+        supervisor = self._owner.system.supervisor(self._boxes.supervisor)
+        try:
+            try:
+                supervisor.start_child(child, exist_ok=True)
+                box = cast(BoxRef, self._owner.ref(child.name))
+                for name, path in files.items():
+                    box.upload(path, GUEST_FOLDER if name == "." else f"{GUEST_FOLDER}/{name}")
+            except (BoxwoodError, OSError) as error:
+                raise Rejected(f"cannot set up a box for the attempt: {error}") from None
+            yield box
+        finally:
+            with suppress(NoSuchActor):  # It crashed, and is gone already.
+                supervisor.stop_child(child.name)
+
+    def _call_runner(self, box: BoxRef, paths: list[str]) -> RunResult | ExecResult:
+        runner = self._loop.runner
+        if not isinstance(runner, str):
+            return runner(box, paths)
+        command = ["/bin/sh", "-c", runner, "runner", *paths]  # A model chose the paths, so no shell parses them.
+        return box.exec(command, cwd=GUEST_FOLDER, timeout=self._loop.run_timeout, max_output=MAX_OUTPUT_BYTES)
+
+    def _read(self, result: object) -> RunResult:
+        if isinstance(result, RunResult):
+            return RunResult(bool(result.ok), _text(result.stdout), _text(result.stderr), result.exit_code)
+        if not isinstance(result, ExecResult):
+            raise Rejected(f"the runner must return a RunResult or an ExecResult, not {result!r:.100}")
+        notes = "\n[the rest of its output was dropped]" if result.truncated else ""
+        notes += "\n[it did not finish in time, and was killed]" if result.timed_out else ""
+        return RunResult(result.exit_code == 0, _text(result.stdout), _text(result.stderr) + notes, result.exit_code)
+
+
+def _text(output: str | bytes) -> str:
+    return output.decode(errors="replace") if isinstance(output, bytes) else output
