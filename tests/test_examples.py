@@ -11,6 +11,7 @@ import pytest
 from boxwood import Actor, Pool, Supervisor
 
 from support import programs
+from support.model_server import Say, serving_models
 from support.programs import BOXWOOD, EXAMPLES, REPOSITORY
 
 PROBLEM = {
@@ -22,6 +23,27 @@ PROBLEM = {
 }
 LINE = json.dumps(PROBLEM, ensure_ascii=False)
 GRADE = [sys.executable, EXAMPLES / "grade.py"]
+PIPELINE = [sys.executable, EXAMPLES / "pipeline.py"]
+TASK = '''"""Write double(n), naïvely."""
+
+def test_two():
+    assert double(2) == 4
+
+def test_three():
+    assert double(3) == 6
+'''
+DEEP_MERGE = """
+function deep_merge(base, override)
+  local merged = {}
+  for _, source in ipairs({base, override}) do
+    for key, value in pairs(source) do
+      if type(value) == "table" then value = deep_merge(type(merged[key]) == "table" and merged[key] or {}, value) end
+      merged[key] = value
+    end
+  end
+  return merged
+end
+"""
 vm = pytest.mark.vm
 
 
@@ -32,10 +54,10 @@ def test_the_pipeline_survives_its_second_draft_and_approves_its_third():
     for expected in [
         "drafts are scripted",
         "draft 1 rejected: failed on the mean",
-        r"tester crashed: machine_failed \(its kernel panicked",
-        r"tester restarted on a clean machine in \d+ ms",
+        r"tester.1 crashed: machine_failed \(its kernel panicked",
+        r"tester.1 restarted on a clean machine in \d+ ms",
         "draft 3 approved",
-        *(rf"{name} \| heard pipeline_complete" for name in ("coder", "reviewer", "tester")),
+        *(rf"{name} \| heard pipeline_complete" for name in ("coder", "reviewer", "tester.1")),
     ]:
         assert re.search(expected, result.stdout), result.stdout
 
@@ -44,6 +66,79 @@ def test_the_pipeline_fails_if_no_draft_is_approved(tmp_path):
     app = programs.write(tmp_path / "app.py", "from pipeline import *\ntree = pipeline([WRONG, 'x = ', 'x = 1'])")
     result = programs.run(*BOXWOOD, "run", app, "--isolation", "process", PYTHONPATH=str(EXAMPLES))
     assert (result.returncode, result.stdout.count("rejected"), result.stdout.count("nothing approved")) == (1, 3, 3)
+
+
+@vm
+def test_a_model_writes_the_users_task_for_two_testers_each_with_a_clean_machine(tmp_path):
+    (tmp_path / "task.py").write_text(TASK)
+    marks = "import os; os.mkdir('/mark')"
+    with serving_models() as server:
+        server.script(*(f"```python\n{marks}\ndef double(n): return {code}\n```" for code in ("n * n", "n + n")))
+        model = ["--model", "openai:scripted", "--base-url", server.url("openai")]
+        result = programs.run(*PIPELINE, *model, "--task", tmp_path / "task.py", "--testers", 2)
+    assert (result.returncode, "draft 2 approved" in result.stdout) == (0, True), result.stdout + result.stderr
+    assert sorted(re.findall(r"tester.\d \| running (.*)", result.stdout)) == ["test_three"] * 2 + ["test_two"] * 2
+    assert "Write double(n), naïvely." in server.prompts()[0]
+    assert "failed on assert double(3) == 6" in server.prompts()[1]
+    assert result.stdout.endswith("read 20 tokens and wrote 10\n")
+
+
+@pytest.fixture
+def pipeline():
+    return runpy.run_path(str(EXAMPLES / "pipeline.py"))
+
+
+@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
+def test_the_pipeline_reads_a_task_saved_on_windows(pipeline, tmp_path, encoding):
+    (tmp_path / "task").write_bytes(f"\n{TASK}\n".replace("\n", "\r\n").encode(encoding))
+    task = pipeline["read_task"](tmp_path / "task")
+    assert (task.description, task.functions) == ("Write double(n), naïvely.", ["test_two", "test_three"])
+
+
+@pytest.mark.parametrize(
+    ("content", "complaint"),
+    [
+        (None, "No such file"),
+        (b"assert True", "must begin with a docstring"),
+        (b"'Do.'\ndef check(): assert False", "it tests nothing"),
+        (b"'Do.'\nif __name__ == '__main__': assert False", "it tests nothing"),
+        (b"'Do.'\nasync def test_it(): assert False", "line 2: a test must be a plain function"),
+        (b"'Do.'\nassert (", "line 2: '(' was never closed"),
+        (TASK.encode("latin-1"), "not UTF-8"),
+        (b"#" * 100_001, "over 100,000 bytes"),
+    ],
+    ids=["missing", "docstring", "uncalled", "guarded", "async", "syntax", "latin-1", "big"],
+)
+def test_the_pipeline_refuses_a_bad_task(pipeline, tmp_path, monkeypatch, capsys, content, complaint):
+    if content:
+        (tmp_path / "task").write_bytes(content)
+    model = ["--model", "openai:m", "--api-key-env", "NO_SUCH_VARIABLE"]
+    monkeypatch.setattr(sys, "argv", ["pipeline.py", *model, "--task", str(tmp_path / "task")])
+    with pytest.raises(SystemExit, match="2"):
+        pipeline["main"]()
+    assert complaint in capsys.readouterr().err
+
+
+@vm
+@pytest.mark.timeout(600)  # The first run builds the image.
+def test_a_parent_on_one_api_has_a_coder_on_the_other_write_deep_merge_in_lua(tmp_path):
+    call = Say(calls=[("compile_loop", {"spec": "deep_merge", "target_file": "deep_merge.lua"})])
+    with serving_models() as server:
+        server.script(call, "os.exit(0)", "function deep_merge(a, b) return b end", f"```lua{DEEP_MERGE}```", "Done.")
+        parent = ["--parent", "anthropic:scripted", "--parent-url", server.url("anthropic")]
+        coder = ["--coder", "openai:scripted", "--coder-url", server.url("openai")]
+        result = programs.run(sys.executable, EXAMPLES / "deep_merge.py", tmp_path, *parent, *coder, timeout=590)
+    assert (result.returncode, (tmp_path / "deep_merge.lua").read_text()) == (0, DEEP_MERGE.lstrip()), result.stderr
+    assert "nested tables must be merged" in server.prompts()[3]
+    assert json.loads(server.prompts()[4])["iters"] == 3
+    assert "pairs(" not in json.dumps(server.requests[4].body)
+
+
+@vm
+def test_the_strategies_see_through_a_number_that_fools_one_agent():
+    result = programs.run(sys.executable, EXAMPLES / "strategies.py")
+    assert re.findall(r"^(\w+): failed", result.stdout, re.MULTILINE) == ["parallel"]
+    assert (result.returncode, result.stdout.count("succeeded"), result.stdout.count("561 is composite")) == (0, 6, 2)
 
 
 @vm
