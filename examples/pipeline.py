@@ -93,8 +93,8 @@ class Tester(Agent):
     def on_receive(self, message: RunTests) -> Outcome:
         print("running", ", ".join(message.functions) or "the tests")
         names: dict = {"__name__": "draft"}
-        exec(compile(message.code, "draft", "exec"), names)
         try:
+            exec(compile(message.code, "draft", "exec"), names)
             exec(compile(message.tests, "tests", "exec"), names)
             for function in message.functions:
                 names[function]()

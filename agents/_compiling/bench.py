@@ -1,5 +1,6 @@
 """Runs one attempt in a box that is made for it, and thrown away after it."""
 
+import posixpath
 import threading
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
@@ -24,7 +25,7 @@ class Bench:
 
     def run(self, folder: Path, names: Sequence[str]) -> RunResult:
         """Try the files in `folder`. The result's streams are text. A fault that is not the code's is `Rejected`."""
-        with self._clean_box({**self._uploads, **{name: folder / name for name in names}}) as box:
+        with self._clean_box(folder) as box:
             overdue = threading.Event()
 
             def end() -> None:
@@ -48,15 +49,15 @@ class Bench:
                 timer.cancel()
 
     @contextmanager
-    def _clean_box(self, files: Mapping[str, Path]) -> Iterator[BoxRef]:
+    def _clean_box(self, folder: Path) -> Iterator[BoxRef]:
         child = self._boxes.declare(next(self._boxes.numbers))
         supervisor = self._owner.system.supervisor(self._boxes.supervisor)
         try:
             try:
                 supervisor.start_child(child, exist_ok=True)
                 box = cast(BoxRef, self._owner.ref(child.name))
-                for name, path in files.items():
-                    box.upload(path, GUEST_FOLDER if name == "." else f"{GUEST_FOLDER}/{name}")
+                for name, path in [*self._uploads.items(), (".", folder)]:  # The attempt goes over the rest.
+                    box.upload(path, posixpath.normpath(f"{GUEST_FOLDER}/{name}"))
             except (BoxwoodError, OSError) as error:
                 raise Rejected(f"cannot set up a box for the attempt: {error}") from None
             yield box

@@ -98,7 +98,7 @@ class _Attempts:
 
     def discard(self) -> None:
         if self.folder:
-            shutil.rmtree(self.folder, ignore_errors=True)
+            shutil.rmtree(self.folder.parent, ignore_errors=True)
 
     def _next_files(self, model: Ref, failure: RunResult | None, fault: str | None) -> dict[str, str]:
         diff = self._loop.edit_mode == "diff" and any(text.strip() for text in self.files.values())
@@ -118,7 +118,8 @@ class _Attempts:
 
     def _stage(self) -> Path:
         self.discard()
-        self.folder = Path(tempfile.mkdtemp(prefix="boxwood-attempt-"))
+        # One level down, since only its owner may enter a temporary folder, and a box would get that mode too.
+        self.folder = Path(tempfile.mkdtemp(prefix="boxwood-attempt-"), "files")
         for target in self._targets:
             target.write_to(self.folder / target.name, self.files[target.name])
         return self.folder
