@@ -4,7 +4,7 @@ import re
 from collections.abc import Iterator
 from typing import NamedTuple
 
-_OPENING = re.compile(r"( *)(`{3,}|~{3,})[ \t]*([^`]*)")
+_OPENING = re.compile(r"( *)(`{3,}+|~{3,}+)([^`]*)")
 _SAME_LANGUAGE = {"py": "python", "python3": "python", "js": "javascript", "ts": "typescript", "rs": "rust"}
 
 

@@ -7,10 +7,11 @@ from urllib.parse import urlsplit
 
 from msgspec import Meta
 
-from boxwood import Actor, Pool, Ref
-from boxwood.agents._checks import Count, Seconds, Text, check
+from boxwood import Child, Pool, Ref, Supervisor
+from boxwood.agents._checks import Count, Seconds, check
 from boxwood.agents._conversation import Prompt, Reply, ToolCall, ToolResult, ToolSpec, Turn, Usage
 from boxwood.agents._ledger import Ledger
+from boxwood.agents._model_actors import Guard, Member, Requests
 
 __all__ = ["Model", "Prompt", "Reply", "ToolCall", "ToolResult", "ToolSpec", "Turn", "Usage", "complete"]
 
@@ -57,9 +58,11 @@ class Model:
         check("budget_tokens", self.budget_tokens, Count | None)
         object.__setattr__(self, "_ledger", Ledger(self.budget_tokens))
 
-    def child(self, name: str = "model") -> Pool:
+    def child(self, name: str = "model") -> Supervisor:
         """The actor, to put in a tree. It answers a `Prompt` or a string with a `Reply`, or with `Rejected`."""
-        return Pool(name, _ModelActor, self.concurrency, args=[self])
+        args = [self, Requests()]
+        pool = Pool(name, Member, self.concurrency, args=args, shutdown_timeout=1)
+        return Supervisor(f"{name}.supervisor", [Child(f"{name}.guard", Guard, args=args), pool])
 
     @property
     def usage(self) -> Usage:
@@ -69,23 +72,9 @@ class Model:
 
 def complete(model: Ref, prompt: Prompt | str) -> Reply:
     """Ask a model, from the host or a box, for as long as its own `timeout` allows."""
+    if not isinstance(model, Ref):
+        raise TypeError(f"model must be a ref, such as system.ref('model'), not {model!r}")
     return cast(Reply, model.ask(prompt, timeout=None, reply=Reply))
-
-
-class _ModelActor(Actor):
-    def __init__(self, model: Model) -> None:
-        from boxwood.agents._apis.endpoint import Endpoint  # A guest has only the modules at this level.
-
-        self._model = model
-        self._endpoint = Endpoint(model)
-
-    async def on_receive(self, message: Prompt | Text) -> Reply:
-        prompt = Prompt([Turn("user", message)]) if isinstance(message, str) else message
-        ledger, limit = self._model._ledger, self._model.max_tokens
-        with ledger.allowance(min(prompt.max_tokens or limit, limit)) as max_tokens:
-            reply = await self._endpoint.complete(prompt, max_tokens)
-            ledger.record(reply.usage)
-        return reply
 
 
 def _is_plain_url(url: object) -> bool:

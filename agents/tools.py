@@ -40,8 +40,6 @@ def run_agent(
     `on_turn` gets each reply with the results of its calls. To go on from an earlier run, pass its
     `messages` and one more turn as `prompt`.
     """
-    if not isinstance(model, Ref):
-        raise TypeError(f"model must be a ref, such as system.ref('model'), not {model!r}")
     check("prompt", prompt, str | list[Turn])
     check("system", system, str)
     check("max_iterations", max_iterations, Count)

@@ -197,6 +197,10 @@ def parse_task(source: str) -> Task:
         raise ValueError('it must begin with a docstring, """like this""", that says what to write')
     functions = []
     for each in module.body:
+        if isinstance(each, ast.Import | ast.ImportFrom):
+            imported = (getattr(each, "module", None) or each.names[0].name).partition(".")[0]
+            if imported not in sys.stdlib_module_names:
+                raise ValueError(f"line {each.lineno}: tests have the draft's names and the stdlib, not {imported}")
         if getattr(each, "name", "").startswith(("test_", "Test")):
             if not isinstance(each, ast.FunctionDef) or len(each.args.args) > len(each.args.defaults):
                 raise ValueError(f"line {each.lineno}: a test must be a plain function with no parameters")

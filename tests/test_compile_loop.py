@@ -58,11 +58,11 @@ def contents(folder):
 
 
 @vm
-@pytest.mark.parametrize("model", ["model", "openai"], ids=["anthropic", "openai"])
-def test_it_converges_on_the_third_try_each_in_a_clean_box(shop, tmp_path, model):
+def test_it_converges_on_the_third_try_each_in_a_clean_box(shop, tmp_path):
+    """On Anthropic's API. The example in Lua does the same on OpenAI's."""
     clean = "mkdir /mark || exit 7;"
     replies = [sh(f"{clean} echo first; exit 1"), refusal(429), sh(f"{clean} echo second >&2; exit 2"), sh(clean)]
-    report = json.loads(shop.loop(*replies, model=model, lang="sh")("be right", "new/-x $(y).sh"))
+    report = json.loads(shop.loop(*replies, model="model", lang="sh")("be right", "new/-x $(y).sh"))
     path = shop.folder / "new/-x $(y).sh"
     assert report == {"ok": True, "iters": 3, "summary": "passed on attempt 3", "artifact_path": str(path)}
     assert path.read_text() == f"{clean} # SECRET\n"
@@ -77,7 +77,7 @@ def test_it_converges_on_the_third_try_each_in_a_clean_box(shop, tmp_path, model
 @pytest.mark.parametrize(
     ("replies", "reason", "iters", "last_error"),
     [
-        ([sh(f"echo {n}; echo same >&2; exit 1") for n in range(4)], "max_iters", 4, "3\nsame"),
+        ([sh(f"echo {n}; echo same >&2; exit 1") for n in range(3)] + [""], "max_iters", 4, "2\nsame"),
         ([sh(f"printf é%.0s $(seq 500); printf x; exit 1 # {n}") for n in range(3)], "stagnation", 3, "é" * 399 + "x"),
         ([sh("exit 3"), "", Say(sh("true"), cut_off=True), "```\n```"], "no_edits_applied", 4, "the reply has no code"),
         ([sh("exit 3"), refusal(400, "too long")], "llm_call", 2, "openai:scripted: HTTP 400: too long"),

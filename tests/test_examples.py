@@ -104,10 +104,11 @@ def test_the_pipeline_reads_a_task_saved_on_windows(pipeline, tmp_path, encoding
         (b"'Do.'\nif __name__ == '__main__': assert False", "it tests nothing"),
         (b"'Do.'\nasync def test_it(): assert False", "line 2: a test must be a plain function"),
         (b"'Do.'\nassert (", "line 2: '(' was never closed"),
+        (b"'Do.'\nfrom solution import f", "line 2: tests have the draft's names and the stdlib, not solution"),
         (TASK.encode("latin-1"), "not UTF-8"),
         (b"#" * 100_001, "over 100,000 bytes"),
     ],
-    ids=["missing", "docstring", "uncalled", "guarded", "async", "syntax", "latin-1", "big"],
+    ids=["missing", "docstring", "uncalled", "guarded", "async", "syntax", "import", "latin-1", "big"],
 )
 def test_the_pipeline_refuses_a_bad_task(pipeline, tmp_path, monkeypatch, capsys, content, complaint):
     if content:

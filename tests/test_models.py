@@ -7,7 +7,7 @@ import threading
 
 import pytest
 
-from boxwood import BadMessage, Rejected, StartFailed, Supervisor
+from boxwood import ActorCrashed, BadMessage, Rejected, StartFailed, Supervisor
 from boxwood.agents.models import Model, Prompt, Reply, ToolSpec, Turn, Usage, complete
 from boxwood.testing import restart_of
 
@@ -163,6 +163,18 @@ def test_the_timeout_is_for_the_whole_request(server, start, api, step):
     server.script(step)
     with pytest.raises(Rejected, match=r"no reply within its timeout of 0\.3 s"):
         complete(start(server.model(api, timeout=0.3)), "hi")
+
+
+@both_apis
+def test_a_request_does_not_outlive_its_system(server, start_tree, api):
+    hung_up = threading.Event()
+    server.script(lambda request: request.handler.rfile.read() or hung_up.set())
+    system = start_tree(Supervisor("t", [server.model(api).child()]))
+    answer = system.ref("model").submit("hi", timeout=None)
+    server.arrivals.get(timeout=60)
+    system.ref("model").kill()
+    system.stop()
+    assert (hung_up.wait(60), type(answer.exception())) == (True, ActorCrashed)
 
 
 @both_apis

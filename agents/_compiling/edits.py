@@ -10,9 +10,8 @@ from boxwood.agents._text import one_line
 _SEARCH = re.compile(r"<{5,9} ?SEARCH\s*")
 _DIVIDER = re.compile(r"={7}\s*")
 _REPLACE = re.compile(r">{5,9} ?REPLACE\s*")
-_HEADING = re.compile(r"[\s#*]*(?:(?:file|path):)?[\s*`]*(?P<path>[^*`]*?)[\s*`:]*", re.IGNORECASE)
-_LOOKS_LIKE_A_PATH = re.compile(r"[\w./~-]*[./][\w-]+")
-_MAX_HEADING_CHARS = 300
+_DECORATION = " \t#*`:"
+_LOOKS_LIKE_A_PATH = re.compile(r"[\w./~-]{0,300}[./][\w-]+")
 
 
 class Unusable(Exception):
@@ -53,9 +52,7 @@ def _named(heading: str, files: Mapping[str, str]) -> str | None:
     """The target that a line names, or None if it is prose."""
     if heading in files:
         return heading
-    # Spaces are squeezed, or a long run of them would make the pattern backtrack for minutes.
-    found = _HEADING.fullmatch(" ".join(heading.split())) if len(heading) <= _MAX_HEADING_CHARS else None
-    path = found["path"] if found else ""
+    path = re.sub("(?i)^(file|path):", "", heading.strip(_DECORATION)).strip(_DECORATION)
     for name in (posixpath.normpath(path), path.removeprefix("/work/")):  # Tracebacks show it the second form.
         if name in files:
             return name
