@@ -106,9 +106,7 @@ class Tester(Agent):
 def failing_line(failure: AssertionError, tests: str) -> str:
     import traceback
 
-    lines = [
-        number for frame, number in traceback.walk_tb(failure.__traceback__) if frame.f_code.co_filename == "tests"
-    ]
+    lines = [frame.lineno for frame in traceback.extract_tb(failure.__traceback__) if frame.filename == "tests"]
     return tests.split("\n")[lines[-1] - 1].strip() if lines else "an assert of its own"
 
 
@@ -125,9 +123,7 @@ class Reviewer(Agent):
             return Verdict(False, "it defines no function or class")
         task = message.task
         count = min(self.testers, len(task.functions)) or 1
-        print(
-            f"the structure is fine; asking {count} testers" if count > 1 else "the structure is fine; asking a tester"
-        )
+        print("the structure is fine; asking", f"{count} testers" if count > 1 else "a tester")
         shares = [RunTests(message.code, task.tests, task.functions[first::count]) for first in range(count)]
         complaints = set()
         for _, outcome in self.ref("tester").map(shares, timeout=None, reply=Outcome):

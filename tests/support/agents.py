@@ -4,10 +4,14 @@ import os
 import pathlib
 import threading
 
-from boxwood import Actor, Box
-from boxwood.agents.compile_loop import compile_tool
+from boxwood import Actor, Box, Supervisor
+from boxwood.agents.compile_loop import CompileLoop, compile_tool
+from boxwood.agents.models import Model
 from boxwood.agents.strategies import AgentResult, Parallel
 from boxwood.agents.tools import run_agent
+
+# Never started. A user's file declares its tree like this, and so must work in a guest with no SDK and no key.
+tree = Supervisor("declared", [Model("openai:m").child(), CompileLoop("model", "true", folder="nowhere").child()])
 
 
 class Scripted(Actor):
