@@ -14,6 +14,7 @@ from pathlib import Path, PurePosixPath
 import msgspec
 
 from boxwood.actors.errors import StartFailed
+from boxwood.actors.host import bytecode
 from boxwood.machines import cache, debian, tools
 from boxwood.machines.interpreter import Python
 from boxwood.machines.workspace import Workspace
@@ -90,6 +91,7 @@ def write(target: Path, kernel_folder: Path, wheel: Path, runtime: dict[str, byt
     files |= {f"modules/{module.name}": module.read_bytes() for module in kernel_folder.glob("*.ko")}
     with zipfile.ZipFile(wheel) as archive:
         files |= {f"runtime/{name}": archive.read(name) for name in archive.namelist() if not name.endswith("/")}
+    files |= bytecode.caches(files)
     folders = {str(parent) for name in files for parent in PurePosixPath(name).parents[:-1]} | {"dev", "root"}
     entries = [(name, stat.S_IFDIR, b"") for name in sorted(folders)]
     entries += [(name, stat.S_IFREG, content) for name, content in files.items()]

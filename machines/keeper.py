@@ -20,6 +20,7 @@ from boxwood.transport.limits import MAX_CONTROL_FRAME_BYTES
 from boxwood.transport.stream import Stream
 
 _PATIENCE_SECONDS = 120
+_SLOWEST_BYTES_PER_SECOND = 5_000_000
 
 
 def import_path() -> str:
@@ -74,14 +75,15 @@ class Keeper:
         self._reader.start()
         self._opened = self._submit(Open(str(root), workspace.relative(capabilities), account))
 
-    def do(self, work: Work) -> int:
+    def do(self, work: Work, bytes_to_write: int = 0) -> int:
         """Raises `StartFailed`."""
+        patience = _PATIENCE_SECONDS + bytes_to_write // _SLOWEST_BYTES_PER_SECOND
         try:
             self._opened.result(_PATIENCE_SECONDS)
-            return self._submit(work).result(_PATIENCE_SECONDS)
+            return self._submit(work).result(patience)
         except TimeoutError:
             self._process.terminate()  # Or the QEMU that it is stuck on would belong to nobody.
-            raise StartFailed(f"libvirt did not answer within {_PATIENCE_SECONDS} s") from None
+            raise StartFailed(f"libvirt did not answer within {patience} s") from None
 
     def close(self) -> None:
         """Returns when every QEMU of this keeper is gone."""

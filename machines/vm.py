@@ -46,8 +46,7 @@ class _Vm(GuestMachine):
     def check_room(self) -> None:
         # The guest first writes out its disk, by at most its memory, and must not be refused that.
         try:
-            overlay_bytes = (self.folder / "disk.qcow2").stat().st_size
-            check_room(self.folder, 2 * self._hardware.memory_mib * MIB + overlay_bytes)
+            check_room(self.folder, self._hardware.memory_mib * MIB + self._size_bytes())
         except OSError as error:
             raise SnapshotFailed(f"the machine cannot be copied: {error.strerror}") from None
 
@@ -58,13 +57,17 @@ class _Vm(GuestMachine):
             try:
                 shutil.copyfile(self.folder / "kernel-header", copy.folder / "kernel-header")
                 _make_empty_files(copy, "ram", "state", "disk.qcow2")
-                self._keeper.do(Capture(self.name, relative(self.folder / "disk.qcow2"), relative(copy.folder)))
+                order = Capture(self.name, relative(self.folder / "disk.qcow2"), relative(copy.folder))
+                self._keeper.do(order, self._size_bytes())
             except BaseException:
                 copy.remove()
                 raise
         except (OSError, StartFailed) as error:
             raise SnapshotFailed(f"the machine cannot be copied: {error}") from None
         return copy
+
+    def _size_bytes(self) -> int:
+        return self._hardware.memory_mib * MIB + (self.folder / "disk.qcow2").stat().st_size
 
 
 def _make_empty_files(template: Template, *names: str) -> None:

@@ -11,7 +11,7 @@ import msgspec
 
 from boxwood.actors.actor import Box
 from boxwood.actors.errors import SnapshotFailed, StartFailed
-from boxwood.actors.host import source
+from boxwood.actors.host import bytecode, source
 from boxwood.actors.host.backend import Hardware, Occupant, Origin, Spec
 from boxwood.actors.host.box_cell import Opening
 from boxwood.actors.host.journal import log
@@ -63,7 +63,7 @@ class Planner:
         self._isolation = isolation
         self._shelf = shelf
         # Source is read once, so a restart runs the same code as the start, whatever was edited since.
-        self._code: dict[object, tuple[Load, str]] = {}
+        self._code: dict[object, tuple[Load, str, dict[str, bytes]]] = {}
 
     def declared(self, declaration: Child | Pool) -> Plan:
         """Raises `StartFailed`."""
@@ -73,14 +73,14 @@ class Planner:
         key = (cls.__module__, machine.source)
         if key not in self._code:
             code = source.bundle(cls, machine.source)
-            self._code[key] = (code, digest(code))
-        code, code_id = self._code[key]
+            self._code[key] = (code, digest(code), bytecode.caches(code.files))
+        code, code_id, compiled = self._code[key]
         offer = Offer(name, machine) if self._isolation == "vm" else None
         env = dict(offer.env if offer else machine.env or {})
         arguments = encode((declaration.args, declaration.kwargs))
         secrets.check_absent(machine.secrets, {**code.files, "its arguments": arguments, "its env": encode(env)})
         after_start = bool(offer and (offer.mounts or offer.serve_proxy))
-        load = msgspec.structs.replace(code, env=env, after_start=after_start)
+        load = msgspec.structs.replace(code, files=code.files | compiled, env=env, after_start=after_start)
         spec = Spec(_hardware(machine), load, digest(_hardware(machine), code_id, env, after_start))
         occupant = Occupant(f"{code.module}:{cls.__qualname__}", digest(arguments), code_id)
         plan = Plan(spec, offer, occupant, load, cls.__qualname__, arguments)

@@ -1,3 +1,4 @@
+import functools
 import logging
 import threading
 from types import SimpleNamespace
@@ -19,10 +20,26 @@ settings.load_profile("seeded")
 pytest_plugins = ["pytester"]
 
 
-def pytest_collection_finish(session):
-    """Build the default image before any test's timeout starts to run."""
-    if not session.config.option.collectonly and any(item.get_closest_marker("vm") for item in session.items):
-        boxwood.start(Supervisor("warm-up", [Child("box", Box)])).stop()
+# Files run side by side. These go first, so that no long one is left to run alone at the end.
+LONGEST = ["first_use", "history", "images", "snapshots", "accounting", "desktop", "hostile", "machines", "examples"]
+
+
+def pytest_collection_modifyitems(items):
+    rank = {f"test_{name}": number for number, name in enumerate(LONGEST)}
+    items.sort(key=lambda item: rank.get(item.path.stem, len(rank)))
+
+
+@functools.cache
+def warm_up():
+    boxwood.start(Supervisor("warm-up", [Child("box", Box)])).stop()
+
+
+@pytest.hookimpl(wrapper=True, tryfirst=True)
+def pytest_runtest_protocol(item):
+    """Build the default image before the timeout of the first test that needs it starts to run."""
+    if item.get_closest_marker("vm") and not item.get_closest_marker("empty_cache"):
+        warm_up()
+    return (yield)
 
 
 class Stage:

@@ -12,6 +12,7 @@ from support.programs import BOXWOOD, EXAMPLES, REPOSITORY
 pytestmark = [pytest.mark.vm, pytest.mark.timeout(900)]
 
 
+@pytest.mark.empty_cache
 def test_an_interrupted_build_leaves_no_half_image_and_two_programs_then_share_one_build(tmp_path):
     home = tmp_path / ("a home, with <odd> 'characters' & a name too long for a socket " + "x" * 60)
     command = [*BOXWOOD, "run", EXAMPLES / "pipeline.py"]

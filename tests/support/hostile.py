@@ -18,7 +18,7 @@ class Hostile(Box):
         link, code = attack
         assert b"boxwood.guest.init" in Path("/proc/1/cmdline").read_bytes()
         # The control link is the agent's, but root can take any descriptor from any process.
-        fd = _port(os.getpid()) if link == "mailbox" else _take(_port(1))
+        fd = _port(os.getpid(), link) if link == "mailbox" else _take(_port(1, link))
         names = {**vars(control), **vars(requests), **vars(frames), "HEADER": HEADER, "os": os}
         names |= {"repeat": itertools.repeat, "count": itertools.count, "pack": pack, "encode": msgspec.msgpack.encode}
         with open(fd, "wb", closefd=False) as port:
@@ -28,9 +28,10 @@ class Hostile(Box):
         threading.Event().wait()
 
 
-def _port(pid):
-    links = {fd: os.path.realpath(f"/proc/{pid}/fd/{fd}") for fd in os.listdir(f"/proc/{pid}/fd")}
-    return next(int(fd) for fd, target in links.items() if "vport" in target)
+def _port(pid, name):
+    ports = Path("/sys/class/virtio-ports").iterdir()
+    (device,) = [f"/dev/{port.name}" for port in ports if (port / "name").read_text().strip() == name]
+    return next(int(fd) for fd in os.listdir(f"/proc/{pid}/fd") if os.path.realpath(f"/proc/{pid}/fd/{fd}") == device)
 
 
 def _take(fd):

@@ -20,7 +20,7 @@ def write(path, text):
     return path
 
 
-def run(*command, cwd=None, timeout=110, **env):
+def run(*command, cwd=None, timeout=220, **env):
     command = [str(word) for word in command]
     return subprocess.run(command, cwd=cwd, env=os.environ | env, capture_output=True, text=True, timeout=timeout)
 
