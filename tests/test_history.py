@@ -144,6 +144,7 @@ def test_deleting_keeps_descendants_whole_and_gc_frees_the_disk(server, client):
     leaf = client.run("echo \x1b[31m >leaf")["node"]
     with pytest.raises(Refused, match="is the head"):
         client.delete(node=leaf)
+    assert client.retain() == {"dropped": []}
     assert client.delete(node="middle") == {"head": leaf}
     assert "middle" not in client.tag()["tags"]
     assert len(client.gc()["removed"]) == 1

@@ -30,6 +30,7 @@ from boxwood import (
     StartFailed,
     Supervisor,
 )
+from boxwood.actors import futures
 from boxwood.machines import disks, hypervisor, room
 from boxwood.machines.snapshots.clerk import Clerk
 from boxwood.transport.control import Transfer
@@ -152,10 +153,10 @@ def test_a_restore_rewinds_memory_processes_and_disk_and_is_no_crash(stored):
         b.ask("self.subscribe('news')")
         for _ in range(2):
             b.write("dirt", "")
-            running = b.spawn("sleep 1000")
-            assert b.restore(snapshot) is True
+            running, restored = b.spawn("sleep 1000"), futures.in_background(lambda: b.restore(snapshot))
             with pytest.raises(ActorCrashed, match="restored"):
                 running.wait()
+            assert (b.exec("ls dirt").exit_code, restored.result()) == (2, True)
             assert (b.ask(COUNT), tally(b), b.ask("self.name, os.path.exists('dirt')")) == (2, 2, ["b", False])
         later = b.snapshot()
         b.ask(COUNT)

@@ -149,15 +149,16 @@ class BoxCell(Worker):
         old = self._machine
         for source in (old.mailbox.socket, old.control.socket, old.console.fileno()):
             self._inbox.unwatch(source)
-        assert self._jobs is not None
-        self._jobs.close(Exit("shutdown", 0, "it was restored to a snapshot"))
         self._output.finish()
         self.session.revoke()
         self.session = Session(self.office, self)
-        discard(self._launching)
-        self._restoring = answer
-        self._expect(launched, opening)
-        self._attach()
+        replaced, self._restoring = self._launching, answer
+        assert self._jobs is not None
+        with self.lock:  # So that a command which comes now waits for the new machine.
+            self._jobs.close(Exit("shutdown", 0, "it was restored to a snapshot"))
+            self._expect(launched, opening)
+            self._attach()
+        discard(replaced)
 
     def on_receive(self, message: Action) -> None:
         try:

@@ -65,7 +65,9 @@ class Session:
         return Ref(self, name) if address and address.kind != "box" else BoxRef(self, name)
 
     def guest(self, name: str) -> Guest:
-        guest = self.office.running(self._box(name)).result().guest
+        cell = self.office.running(self._box(name)).result()
+        with cell.lock:
+            guest = cell.guest
         if guest is None:
             raise NotAllowed(f"{name} runs under process isolation, which is no sandbox: it has no machine of its own")
         return guest
