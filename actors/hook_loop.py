@@ -4,6 +4,7 @@ import asyncio
 import inspect
 import threading
 from collections.abc import Awaitable, Callable
+from contextlib import suppress
 from typing import Any, TypeVar
 
 from boxwood.actors import futures
@@ -34,6 +35,8 @@ class HookLoop:
 
     def __init__(self) -> None:
         self._runner: asyncio.Runner | None = None
+        self._hook_task: asyncio.Task[Any] | None = None
+        self._cancelled = False
 
     def call(self, hook: Callable[..., Any], *args: Any) -> Any:
         _current.in_hook = True
@@ -41,7 +44,7 @@ class HookLoop:
             result = hook(*args)
             if result is not None and inspect.iscoroutine(result):
                 self._runner = self._runner or asyncio.Runner()
-                return self._runner.get_loop().run_until_complete(_as_hook(result))
+                return self._runner.get_loop().run_until_complete(self._as_hook(result))
             return result
         finally:
             _current.in_hook = False
@@ -53,15 +56,27 @@ class HookLoop:
         loop = self._runner.get_loop()
         return loop.run_until_complete(asyncio.wrap_future(futures.in_background(wait), loop=loop))
 
+    @property
+    def in_async_hook(self) -> bool:
+        return self._hook_task is not None
+
+    def cancel(self) -> None:
+        """From any thread: cancel the `async` hook that is running, or else the next."""
+        self._cancelled = True
+        if task := self._hook_task:
+            with suppress(RuntimeError):  # It has just ended, and its loop is closed.
+                task.get_loop().call_soon_threadsafe(task.cancel)
+
     def close(self) -> None:
         """Cancel the tasks that are left."""
         if self._runner is not None:
             self._runner.close()
 
-
-async def _as_hook(hook: Awaitable[T]) -> T:
-    _current.hook_task = asyncio.current_task()
-    try:
-        return await hook
-    finally:
-        _current.hook_task = None
+    async def _as_hook(self, hook: Awaitable[T]) -> T:
+        self._hook_task = _current.hook_task = task = asyncio.current_task()
+        if task and self._cancelled:
+            task.cancel()
+        try:
+            return await hook
+        finally:
+            self._hook_task = _current.hook_task = None

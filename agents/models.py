@@ -11,7 +11,7 @@ from boxwood import Child, Pool, Ref, Supervisor
 from boxwood.agents._checks import Count, Seconds, check
 from boxwood.agents._conversation import Prompt, Reply, ToolCall, ToolResult, ToolSpec, Turn, Usage
 from boxwood.agents._ledger import Ledger
-from boxwood.agents._model_actors import Guard, Member, Requests
+from boxwood.agents._model_actors import Guard, Member
 
 __all__ = ["Model", "Prompt", "Reply", "ToolCall", "ToolResult", "ToolSpec", "Turn", "Usage", "complete"]
 
@@ -60,9 +60,8 @@ class Model:
 
     def child(self, name: str = "model") -> Supervisor:
         """The actor, to put in a tree. It answers a `Prompt` or a string with a `Reply`, or with `Rejected`."""
-        args = [self, Requests()]
-        pool = Pool(name, Member, self.concurrency, args=args, shutdown_timeout=1)
-        return Supervisor(f"{name}.supervisor", [Child(f"{name}.guard", Guard, args=args), pool])
+        pool = Pool(name, Member, self.concurrency, args=[self], shutdown_timeout=1)
+        return Supervisor(f"{name}.supervisor", [Child(f"{name}.guard", Guard, args=[self]), pool])
 
     @property
     def usage(self) -> Usage:

@@ -105,7 +105,8 @@ def main() -> bool:
 
     return all(
         [
-            judge("longest silence for a snapshot, seconds", max(pauses + full), 1),
+            judge("longest silence for a snapshot, seconds", max(pauses), 1),
+            judge("the same with memory full and 150 MB written", max(full), 1),
             judge(f"fork({FORKS}) / cold boot", forking / cold, 2),
             judge("private MiB per fork", statistics.median(added), 40),
             judge("checkout / cold boot", max(shallow, deep) / cold, 0.25),

@@ -166,14 +166,13 @@ def test_the_timeout_is_for_the_whole_request(server, start, api, step):
 
 
 @both_apis
-def test_a_request_does_not_outlive_its_system(server, start_tree, api):
+def test_a_request_does_not_outlive_its_actor(server, start_tree, api):
     hung_up = threading.Event()
     server.script(lambda request: request.handler.rfile.read() or hung_up.set())
     system = start_tree(Supervisor("t", [server.model(api).child()]))
     answer = system.ref("model").submit("hi", timeout=None)
     server.arrivals.get(timeout=60)
     system.ref("model").kill()
-    system.stop()
     assert (hung_up.wait(60), type(answer.exception())) == (True, ActorCrashed)
 
 

@@ -1,5 +1,6 @@
 """OTP's supervision, scenario by scenario. test_against_otp.py compares random cases with OTP itself."""
 
+import asyncio
 import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
@@ -294,6 +295,23 @@ def test_a_stuck_actor_is_logged_and_can_send_nothing_more(tree, trace, gate, ca
     gate.set()
     trace.wait_for("silenced")
     assert "a thread cannot be killed" in caplog.text
+
+
+def test_a_killed_actors_async_hook_is_cancelled(tree, trace, caplog):
+    class Waiting(Actor):
+        async def on_receive(self, message):
+            try:
+                trace.add("waiting")
+                await asyncio.Event().wait()
+            finally:
+                trace.add("cancelled")
+
+    system = tree(Child("waiting", Waiting)).system
+    answer = system.ref("waiting").submit(None)
+    trace.wait_for("waiting")
+    system.ref("waiting").kill()
+    trace.wait_for("cancelled")
+    assert (answer.exception().exit.cause, "cannot be killed" in caplog.text) == ("killed", False)
 
 
 def test_when_a_supervisor_is_killed_its_children_end_too(tree, trace):

@@ -18,7 +18,7 @@ from boxwood.actors.host.pykka_runtime import Inbox, PykkaEnvelope
 from boxwood.actors.host.session import Session
 from boxwood.actors.host.worker import Terms, Worker
 from boxwood.actors.runner import Runner
-from boxwood.transport.exit import Exit
+from boxwood.transport.exit import Exit, is_clean
 from boxwood.transport.frames import Finished, Stop
 
 
@@ -54,6 +54,7 @@ class ThreadCell(Worker):
         super().__init__(office, address, terms)
         self._recipe = (cls, args, kwargs)
         self._runner = self._inbox.runner = Runner(Binding(address.name, self.session, system), self)
+        self._hooks = self._runner.loop
         self._in_hook = False
 
     def make_inbox(self) -> Inbox:
@@ -77,13 +78,16 @@ class ThreadCell(Worker):
             self._conclude(self._runner.handle(Stop()))
 
     def kill(self, exit: Exit) -> None:
-        if self._in_hook and not self.exit and threading.current_thread() is not self.thread:
+        stuck = self._in_hook and not self.exit and threading.current_thread() is not self.thread
+        # A clean exit means that it was still starting when it was told to stop, which is no fault.
+        if stuck and not (self._hooks.in_async_hook or is_clean(exit)):
             log.warning(
                 "%s is in a hook, and a thread cannot be killed: it counts as dead and can send nothing more",
                 self.address.name,
                 extra={"actor": self.address.name},
             )
         self.end(exit)
+        self._hooks.cancel()  # Only now, or the cancellation would be taken for the cause.
 
     def on_last(self) -> None:
         self._runner.close()
