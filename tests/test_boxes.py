@@ -71,6 +71,17 @@ def test_the_hosts_tracebacks_never_enter_a_guest(box_stage):
         assert (a.ask(ask) is not None, box_stage.heard() is not None) == (shown, shown)
 
 
+def test_a_box_need_not_compile_its_code_unless_it_edits_it(box_stage):
+    a = box_stage.start(box_stage.puppet("a")).ref("a")
+    load = (
+        "module = sys.modules[type(self).__module__]\n"
+        "loader = type(module.__loader__)(module.__name__, module.__file__)\n"
+        "loader.source_to_code = lambda *_, **__: 'compiled'\n"
+    )
+    assert a.ask(load + "loader.get_code(module.__name__).co_filename == module.__file__")
+    assert a.ask(load + "open(module.__file__, 'a').write('\\n'); loader.get_code(module.__name__)") == "compiled"
+
+
 @pytest.mark.parametrize("isolation", ["process", pytest.param("vm", marks=pytest.mark.vm)])
 def test_local_modules_travel_as_source_and_nothing_else_does(tmp_path, isolation):
     files = {
@@ -82,7 +93,8 @@ def test_local_modules_travel_as_source_and_nothing_else_does(tmp_path, isolatio
                 def on_receive(self, message):
                     import pathlib, lazy, loose.part
                     root = pathlib.Path(__file__).parent
-                    return sums.VALUE, sorted(str(p.relative_to(root)) for p in root.rglob("*") if p.is_file())
+                    files = [p for p in root.rglob("*") if p.is_file() and p.suffix != ".pyc"]
+                    return sums.VALUE, sorted(str(p.relative_to(root)) for p in files)
 
             if __name__ == "__main__":
                 with boxwood.start(boxwood.Supervisor("t", [boxwood.Child("a", Lister)]), isolation={isolation!r}) as s:
