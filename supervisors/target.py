@@ -20,7 +20,7 @@ def load_tree(target: str) -> Supervisor:
     place, _, attribute = target.rpartition(":")
     if not (place and attribute.isidentifier()) or os.path.isfile(target):
         place, attribute = target, ""
-    module = _import(place)
+    module = import_place(place)
     trees = {name: value for name, value in vars(module).items() if isinstance(value, Supervisor)}
     if attribute or "tree" in trees:
         name = attribute or "tree"
@@ -43,7 +43,7 @@ def load_machine(target: str) -> Machine:
     place, _, name = target.rpartition(":")
     if not (place and name.isidentifier()):
         raise BoxwoodError(f"a machine is named as FILE:NAME, not as {target!r}")
-    module = _import(place)
+    module = import_place(place)
     if not hasattr(module, name):
         machines = [key for key, value in vars(module).items() if isinstance(value, Machine)]
         raise BoxwoodError(f"{place} has nothing named {name!r}; its machines are: {', '.join(machines) or 'none'}")
@@ -53,7 +53,7 @@ def load_machine(target: str) -> Machine:
     raise BoxwoodError(f"{target} is a {type(value).__name__}, not a Machine")
 
 
-def _import(place: str) -> ModuleType:
+def import_place(place: str) -> ModuleType:
     path = Path(place).absolute()
     is_file = path.is_file() or place.endswith(".py") or not re.fullmatch(r"\w+(\.\w+)*", place)
     if is_file and not path.is_file():

@@ -136,6 +136,8 @@ def test_kill_9_at_any_point_of_a_save_or_a_delete_loses_no_finished_snapshot(tm
         "DELETE FROM pages WHERE rowid = 3",
         "UPDATE pages SET content = (SELECT content FROM pages WHERE rowid = 4) WHERE rowid = 3",
         "UPDATE pages SET content = 'text'",
+        "UPDATE pages SET content = CAST(substr(content, 1, 99) || 'xx' || substr(content, 102) AS BLOB) "
+        "WHERE rowid = 3",
         "UPDATE snapshots SET record = CAST(replace(record, '256', '257') AS BLOB)",
     ],
 )

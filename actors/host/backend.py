@@ -4,14 +4,16 @@ from __future__ import annotations
 
 import socket
 from concurrent.futures import Future
-from typing import Protocol
+from typing import TYPE_CHECKING, Protocol
 
 import msgspec
 
 from boxwood.actors.image import Step
 from boxwood.transport.control import FromAgent
 from boxwood.transport.frames import FromActor, Load
-from boxwood.transport.link import Link
+
+if TYPE_CHECKING:
+    from boxwood.transport.link import Link
 
 
 class Hardware(msgspec.Struct, frozen=True):

@@ -14,7 +14,6 @@ from contextlib import suppress
 from typing import ParamSpec, TypeVar
 
 from boxwood.actors.errors import SnapshotFailed
-from boxwood.machines.keeper import import_path
 
 P = ParamSpec("P")
 T = TypeVar("T")
@@ -64,6 +63,8 @@ class Clerk:
 
 
 def _start() -> subprocess.Popen[bytes]:
+    from boxwood.machines.keeper import import_path  # Here, so that the process itself need not import it.
+
     return subprocess.Popen(
         [sys.executable, "-P", "-m", __name__],
         stdin=subprocess.PIPE,

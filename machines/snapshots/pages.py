@@ -51,7 +51,7 @@ class Pages:
     def __init__(self, database: sqlite3.Connection, check_room: Callable[[], None]) -> None:
         self._database = database
         self._check_room = check_room
-        self._compress = zstandard.ZstdCompressor(level=1).compress
+        self._compress = zstandard.ZstdCompressor(level=1, write_checksum=True).compress
         self._expand = zstandard.ZstdDecompressor().decompress
 
     def put(self, path: Path, like: Like | None = None) -> Tree:
@@ -108,7 +108,8 @@ class Pages:
             del pages[known]
         if pages:
             self._check_room()
-            rows = [(name, self._compress(content)) for name, content in pages.items()]
+            # With its name inside, the frame's checksum vouches for both, far quicker than a second digest would.
+            rows = [(name, self._compress(name + content)) for name, content in pages.items()]
             self._database.executemany("INSERT INTO pages VALUES (?, ?)", rows)
         return _name(index)
 
@@ -140,12 +141,14 @@ class Pages:
         pages: dict[bytes, bytes] = {}
         for name, stored in self._select("name, content", list(names)):
             with suppress(zstandard.ZstdError, TypeError):
-                if zstandard.frame_content_size(stored) <= PAGE_BYTES and _name(page := self._expand(stored)) == name:
-                    pages[name] = page
+                if zstandard.frame_content_size(stored) <= _NAME_BYTES + PAGE_BYTES:
+                    named = self._expand(stored)
+                    if named.startswith(name):
+                        pages[name] = named[_NAME_BYTES:]
         if bad := names - pages.keys():
             # Or each later snapshot that has such a page would be born damaged.
             self._database.executemany("DELETE FROM pages WHERE name = ?", [(name,) for name in bad])
-            raise Damaged(f"the page {min(bad).hex()} is missing or does not match its digest")
+            raise Damaged(f"the page {min(bad).hex()} is missing or fails its check")
         return pages
 
     def _select(self, columns: str, names: list[bytes]) -> list[tuple[bytes, ...]]:
