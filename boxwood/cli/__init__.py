@@ -7,7 +7,7 @@ from typing import Annotated
 import typer
 
 from boxwood.actors.errors import BoxwoodError, GaveUp
-from boxwood.cli import history, images, sandboxes, snapshots
+from boxwood.cli import desktop, history, images, sandboxes, snapshots
 from boxwood.transport.text import printable
 
 app = typer.Typer(
@@ -20,6 +20,7 @@ app.add_typer(sandboxes.app)
 app.add_typer(images.app, name="images")
 app.add_typer(snapshots.app, name="snapshots")
 app.add_typer(history.app, name="history")
+app.add_typer(desktop.app, name="desktop")
 
 
 class _Isolation(enum.StrEnum):

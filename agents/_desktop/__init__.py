@@ -1,0 +1,1 @@
+"""The parts of a desktop that only the host needs."""
