@@ -39,9 +39,10 @@ _LAST_OUTPUT_SECONDS = 1
 
 
 class Desktop:
-    """An `Environment` in a VM of its own. A `with` block starts and stops it. One thread at a time may use it.
+    """An `Environment` in a VM of its own. One thread at a time may use it.
 
-    `uploads` are files and folders that are copied into /app, where the program starts.
+    `uploads` are files and folders that are copied into /app, where the program starts. A `with` block
+    starts it, and keeps a spare VM until the block ends, so that each further `start` is quick.
     """
 
     def __init__(
@@ -63,10 +64,14 @@ class Desktop:
         check("size", size, tuple[_Side, _Side])
         check("window_timeout", window_timeout, Seconds)
         self._uploads = [Path(os.path.abspath(each)) for each in uploads]
-        self._machine = dataclasses.replace(machine, image=IMAGE) if machine.image == Image.debian() else machine
-        self._size = size
+        if len({path.name for path in self._uploads}) < len(uploads):
+            raise ValueError(f"uploads all go into {_FOLDER}, so their names must differ: {uploads!r}")
+        image = IMAGE if machine.image == Image.debian() else machine.image
+        self._machine = dataclasses.replace(machine, image=image, env={**_ENV, **(machine.env or {})})
+        self._size = (size[0], size[1])
         self._window_timeout = window_timeout
         self._state_dir = state_dir
+        self._in_block = False
         self._system: System | None = None
         self._box: BoxRef | None = None
         self._program: Program | None = None
@@ -79,16 +84,15 @@ class Desktop:
         return self._box
 
     def start(self) -> None:
-        """Give it a clean machine with an empty screen."""
+        """Give it a clean machine with an empty screen, in place of any that it has."""
         from boxwood.agents._desktop import prepared
 
-        if self._system:
-            raise DesktopError("the desktop is already running")
+        self.stop()
         self._program = None
         for path in self._uploads:
             if not path.exists():
                 raise DesktopError(f"there is no file or folder {path}")
-        self._system = boxwood.start(Supervisor(prepared.ROOT, []), state_dir=self._state_dir)
+        self._system = self._system or boxwood.start(Supervisor(prepared.ROOT, []), state_dir=self._state_dir)
         try:
             self._box = prepared.start_screen(self._system, self._machine, self._size, self._state_dir)
             for path in self._uploads:
@@ -108,8 +112,7 @@ class Desktop:
         if self._program and not self._program.ended.is_set():
             raise DesktopError(f"the program {self._program.name} is still running")
         waiting = AwaitWindow(self._ask(CountWindows(), int), _LOOK_SECONDS)
-        env = {**_ENV, **(self._machine.env or {})}
-        process = self.box.spawn(command, stdin=b"", env=env, cwd=_FOLDER if self._uploads else None)
+        process = self.box.spawn(command, stdin=b"", cwd=_FOLDER if self._uploads else None)
         self._program = program = Program(one_line(shlex.join(command), 200), process)
         deadline = time.monotonic() + self._window_timeout
         while True:
@@ -144,15 +147,22 @@ class Desktop:
 
     def stop(self) -> None:
         """Destroy the VM. Calling it again does no harm."""
-        system, self._system, self._box = self._system, None, None
-        if system:
+        from boxwood.agents._desktop import prepared
+
+        system, self._box = self._system, None
+        if system and self._in_block:
+            prepared.stop_screen(system)
+        elif system:
+            self._system = None
             system.stop()
 
     def __enter__(self) -> Self:
         self.start()
+        self._in_block = True
         return self
 
     def __exit__(self, *_: object) -> None:
+        self._in_block = False
         self.stop()
 
     def _ask(self, message: object, reply: Any, timeout: float = _ANSWER_SECONDS) -> Any:

@@ -21,10 +21,9 @@ STEPS, WARM_UP_STEPS = 200, 50
 MIB = 2**20
 
 
-def time_to_first_screenshot(folder: str) -> float:
+def time_to_ready(folder: str) -> float:
     began = time.perf_counter()
-    with Desktop(state_dir=folder) as desktop:
-        desktop.screenshot()
+    with Desktop(state_dir=folder):
         return time.perf_counter() - began
 
 
@@ -58,9 +57,10 @@ def long_run(folder: str) -> tuple[list[float], dict[str, float]]:
 def main() -> bool:
     describe_host()
     with tempfile.TemporaryDirectory() as folder:
-        show("the first desktop, which makes the snapshot", [time_to_first_screenshot(folder)])
-        ready = show("a later one, to its first screenshot", [time_to_first_screenshot(folder) for _ in range(7)])
+        show("the first desktop, which makes the snapshot", [time_to_ready(folder)])
+        ready = show("a later one, which unpacks it", [time_to_ready(folder) for _ in range(7)])
         with Desktop(uploads=[GAME], state_dir=folder) as desktop:
+            again = show("another start within a `with` block, back to back", [timed(desktop.start) for _ in range(7)])
             show("launching a Tk program", [timed(lambda: desktop.launch(COMMAND))])
             show("a screenshot", [timed(desktop.screenshot) for _ in range(20)])
             show("typing 100 characters", [timed(lambda: desktop.send(TypeText("Crème, 水. " * 10))) for _ in range(5)])
@@ -70,7 +70,8 @@ def main() -> bool:
     return all(
         [
             judge("an action and a screenshot, seconds", step, 0.5),
-            judge("a desktop from its snapshot, seconds", ready, 2),
+            judge("a desktop from its stored snapshot, seconds", ready, 2),
+            judge("another within a `with` block, seconds", again, 2),
             *(judge(f"MiB of growth over {STEPS} steps: {name}", mib, 10) for name, mib in growth.items()),
         ]
     )

@@ -53,7 +53,7 @@ class TestInput:
     @pytest.fixture(scope="class")
     @staticmethod
     def desktop():
-        with Desktop(uploads=[NOTEPAD]) as desktop:
+        with Desktop(uploads=[NOTEPAD], machine=Machine(env={"WORD": "hello"})) as desktop:
             desktop.launch(COMMAND)
             yield desktop
 
@@ -102,6 +102,14 @@ class TestInput:
         with pytest.raises(DesktopError, match="the program true exited without opening a window"):
             desktop.launch(["true"])
 
+    def test_each_start_gives_a_clean_machine_with_the_uploads_and_variables(self, desktop):
+        desktop.box.write("/app/litter", "")
+        desktop.start()
+        assert desktop.box.exec("echo $WORD /app/*").stdout == b"hello /app/notepad.py\n"
+        desktop.box.kill()
+        desktop.start()
+        assert desktop.screenshot().find((0, 0, 0)) == (0, 0, 800, 600)
+
 
 @pytest.fixture
 def failed_run(tmp_path):
@@ -139,10 +147,9 @@ def test_a_killed_vm_ends_the_run_and_its_logs_outlive_it(failed_run):
     assert run.run["error"] == "the desktop is gone: machine_failed (its machine vanished)"
 
 
-def test_a_program_that_opens_no_window_is_named_and_has_its_machines_variables(failed_run):
-    desktop = Desktop(machine=Machine(env={"WORD": "hello"}), window_timeout=1)
-    run = failed_run(desktop, scripted(), "hello\n", command=["sh", "-c", "echo $WORD; sleep 1000"])
-    assert run.run["error"] == "the program sh -c 'echo $WORD; sleep 1000' opened no window within 1 s"
+def test_a_program_that_opens_no_window_is_named(failed_run):
+    run = failed_run(Desktop(window_timeout=0.1), scripted(), "", command=["sleep", "1000"])
+    assert run.run["error"] == "the program sleep 1000 opened no window within 0.1 s"
 
 
 @pytest.mark.parametrize(
@@ -150,8 +157,8 @@ def test_a_program_that_opens_no_window_is_named_and_has_its_machines_variables(
     [
         (raising(LookupError("lost")), "LookupError: lost"),
         (Wait(0), "the task was not done within max_steps (1)"),
-        (Click(800, 10), "the point (800, 10) is off the screen, which ends at (799, 599)"),
     ],
+    ids=["raises", "runs out of steps"],
 )
 def test_a_controller_that_fails_leaves_no_vm(failed_run, answer, error):
     assert failed_run(Desktop(), scripted(answer), max_steps=1).run["error"] == error

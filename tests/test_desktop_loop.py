@@ -3,6 +3,7 @@
 import base64
 import json
 import os
+import re
 import signal
 import threading
 import zlib
@@ -183,9 +184,12 @@ def test_a_bad_option_is_refused_by_name(tmp_path, option, value):
         (Press("A"), "the desktop is not running"),
     ],
 )
-def test_a_desktop_refuses_what_it_cannot_do_before_it_asks_its_box(action, error):
-    with pytest.raises(DesktopError, match=error):
-        Desktop().send(action)
+def test_what_a_desktop_cannot_do_is_named_in_the_trace_and_never_sent(tmp_path, action, error):
+    desktop = PaperDesktop()
+    desktop.send = Desktop().send
+    run = Recorded(tmp_path, desktop, scripted(action))
+    assert re.match(error, run.run["error"])
+    assert (len(run.lines("steps.jsonl")), run.lines("actions.jsonl")) == (1, [])
 
 
 def test_a_screenshot_finds_a_colour_and_encodes_its_pixels():

@@ -15,7 +15,19 @@ from pathlib import Path
 import msgspec
 
 import boxwood
-from boxwood import Allow, BoxRef, Child, Image, Machine, Snapshot, SnapshotFailed, Snapshots, StartFailed, System
+from boxwood import (
+    Allow,
+    BoxRef,
+    Child,
+    Image,
+    Machine,
+    NoSuchActor,
+    Snapshot,
+    SnapshotFailed,
+    Snapshots,
+    StartFailed,
+    System,
+)
 from boxwood.agents._screen import Screen
 
 ROOT = "desktops"
@@ -60,6 +72,11 @@ def start_screen(
         with suppress(SnapshotFailed):  # Another program got there first.
             snapshots.delete(*unwanted)
     return start(_BOX, dataclasses.replace(machine, snapshot=snapshot))
+
+
+def stop_screen(system: System) -> None:
+    with suppress(NoSuchActor):
+        system.supervisor(ROOT).stop_child(_BOX)
 
 
 def name_for(machine: Machine, size: tuple[int, int]) -> str:
