@@ -26,13 +26,18 @@ _FRAME_FOLDER = Path("/dev/shm")
 _SERVER_LOG = Path("/var/log/Xvfb.log")
 _READING_SECONDS = 2
 _READING_TEXT_SECONDS = 20
-# A program that animates is never idle, so every action costs it this much.
-_DRAWING_SECONDS = 0.1
-_SLOW_DRAWING_SECONDS = 1
+# A program that animates is never idle, so it always costs this much.
+_DRAWING_SECONDS = 0.25
+_DRAWING_TEXT_SECONDS = 1
+_FIRST_DRAWING_SECONDS = 3
 
 
 class Grab(Message):
     """Answered with the screen's pixels as blue, green, red and a spare byte, compressed by zlib."""
+
+
+class WasRestored(Message):
+    """Answered with whether its X server comes from a snapshot."""
 
 
 class CountWindows(Message):
@@ -50,6 +55,7 @@ class Screen(Box):
     def __init__(self, width: int, height: int) -> None:
         self._size = f"{width}x{height}x24"
         self._frame_bytes = 4 * width * height
+        self._restored = False
 
     def on_start(self) -> None:
         try:
@@ -65,16 +71,21 @@ class Screen(Box):
         with (_FRAME_FOLDER / "Xvfb_screen0").open("rb") as file:
             self._frame = mmap.mmap(file.fileno(), 0, prot=mmap.PROT_READ)
 
-    def on_receive(self, message: Grab | CountWindows | AwaitWindow | Action) -> bytes | int | None:
+    def on_restore(self) -> None:
+        self._restored = True
+
+    def on_receive(self, message: Grab | WasRestored | CountWindows | AwaitWindow | Action) -> bytes | int | None:
         self._windows.catch_up()
         match message:
             case Grab():
                 return self._grab()
+            case WasRestored():
+                return self._restored
             case CountWindows():
                 return self._windows.opened
             case AwaitWindow(count, seconds):
                 if opened := self._windows.await_more_than(count, seconds):
-                    self._settle(_READING_SECONDS, _SLOW_DRAWING_SECONDS)
+                    self._settle(_READING_SECONDS, _FIRST_DRAWING_SECONDS)
                 return opened
             case _:
                 self._perform(message)
@@ -117,7 +128,7 @@ class Screen(Box):
                 self._keyboard.press(actions.combination(keys))
             case actions.TypeText(text):
                 self._keyboard.type(text)
-                self._settle(_READING_TEXT_SECONDS, _SLOW_DRAWING_SECONDS)
+                self._settle(_READING_TEXT_SECONDS, _DRAWING_TEXT_SECONDS)
             case actions.MouseDown(button):
                 self._display.xtest_fake_input(_BUTTON_PRESS, _BUTTONS[button])
             case actions.MouseUp(button):
@@ -141,7 +152,7 @@ class Screen(Box):
 
     def _await_text_read(self) -> None:
         # Twice, since a program goes back to its socket when it has worked through what it took from there.
-        if not all(self._settle(_READING_TEXT_SECONDS, _SLOW_DRAWING_SECONDS) for _ in range(2)):
+        if not all(self._settle(_READING_TEXT_SECONDS, _DRAWING_TEXT_SECONDS) for _ in range(2)):
             raise Rejected(f"the program has read no input for {_READING_TEXT_SECONDS} s, so the text is not all typed")
 
 

@@ -27,12 +27,18 @@ def time_to_ready(folder: str) -> float:
         return time.perf_counter() - began
 
 
+def anonymous_mib(process: psutil.Process) -> float:
+    """Unlike its unshared memory, this does not depend on who else has mapped the same libraries."""
+    memory = process.memory_info()
+    return (memory.rss - memory.shared) / MIB
+
+
 def memory_mib(desktop: Desktop) -> dict[str, float]:
     program = psutil.Process()
     available_kib = re.findall(r"MemAvailable:\s*(\d+)", desktop.box.read("/proc/meminfo").decode())[0]
     return {
-        "the program": program.memory_info().rss / MIB,
-        "its VMs": sum(each.memory_full_info().uss for each in program.children(recursive=True)) / MIB,
+        "the program": anonymous_mib(program),
+        "its VMs": sum(map(anonymous_mib, program.children(recursive=True))),
         "inside the guest": -int(available_kib) / 1024,
     }
 

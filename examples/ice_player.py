@@ -10,7 +10,7 @@ from pathlib import Path
 
 import boxwood
 from boxwood import Box, BoxwoodError, Child, Rejected, Supervisor
-from boxwood.agents.desktop import ActorController, Decision, Desktop, Press, Situation, TraceFolder, run_desktop
+from boxwood.agents.desktop import ActorController, Decision, Desktop, Press, Situation, TraceFolder, Wait, run_desktop
 
 GAME = Path(__file__).with_name("ice_game.py")
 
@@ -47,7 +47,7 @@ class Player(Box):
         colors = {(x, y): pixel(x * CELL + CELL // 2, y * CELL + CELL // 2) for x, y in cells}
         where = {color: cell for cell, color in colors.items()}
         if SQUARE not in where or GOAL not in where:
-            raise Rejected("the square and the gold are not on the screen")
+            return Decision("The board is not on the screen yet.", Wait(500))
         route = shortest_route(where[SQUARE], where[GOAL], {cell for cell in cells if colors[cell] != ROCK})
         seen = f"The square is at {where[SQUARE]} and the gold at {where[GOAL]}."
         return Decision(f"{seen} The shortest route is {', '.join(route).lower()}.", Press(route[0]))

@@ -28,7 +28,7 @@ from boxwood import (
     StartFailed,
     System,
 )
-from boxwood.agents._screen import Screen
+from boxwood.agents._screen import Screen, WasRestored
 
 ROOT = "desktops"
 #: Snapshots of this many kinds of desktop are kept in a state folder.
@@ -60,7 +60,10 @@ def start_screen(
 
     if stored := [each for each in snapshots if each.box == name]:
         try:
-            return start(_BOX, dataclasses.replace(machine, snapshot=stored[-1]))
+            box = start(_BOX, dataclasses.replace(machine, snapshot=stored[-1]))
+            if box.ask(WasRestored(), reply=bool):
+                return box
+            stop_screen(system)  # QEMU or the CPU has changed, so every start from it would be a boot.
         except StartFailed as error:
             # With an exit, the snapshot was read but its screen did not carry on.
             if not (isinstance(error.__cause__, SnapshotFailed) or error.exit):
