@@ -74,6 +74,12 @@ def test_an_id_that_fits_no_run_or_several_is_refused(tmp_path):
             command("inspect", run_id, "--dir", tmp_path)
 
 
+def test_a_task_that_the_terminal_cannot_encode_is_spelled_out(tmp_path):
+    Recorded(tmp_path, PaperDesktop(), scripted(), task="Zoë")
+    result = programs.run(*programs.BOXWOOD, "desktop", "runs", "--dir", tmp_path, PYTHONIOENCODING="ascii")
+    assert result.stdout.endswith("Zo\\xeb\n")
+
+
 def test_a_run_is_listed_while_it_goes_on_and_inspected_after_kill_9(tmp_path):
     program = f"""
 from support.paper_desktop import *

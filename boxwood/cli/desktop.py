@@ -1,5 +1,6 @@
 """`boxwood desktop`."""
 
+import io
 import os
 import signal
 import sys
@@ -16,6 +17,12 @@ app = typer.Typer(help="Drive a graphical program in a VM, and look at what happ
 _Folder = Annotated[Path | None, typer.Option("--dir", help="Where traces are kept. By default, in the state folder.")]
 _TASK_CHARS = 60
 _PAGE = "trace.html"
+
+
+@app.callback()
+def _spell_out_what_the_locale_lacks() -> None:
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")
 
 
 @app.command()

@@ -6,7 +6,7 @@ import traceback
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
 from pathlib import Path
-from typing import Any, cast
+from typing import Any
 
 import msgspec
 
@@ -89,9 +89,12 @@ def controller(model: str | None, base_url: str | None, target: str | None) -> A
         if issubclass(found, Actor):
             child = Child(name, found, restart="temporary", allow=Allow() if issubclass(found, Box) else None)
             return _served(child, name, ActorController)
-        return nullcontext(cast(Controller, found()))
+        made = found()
     except TypeError as error:
         raise ValueError(f"{target} cannot be made with no arguments: {error}") from None
+    if not callable(made):
+        raise ValueError(f"{target} is neither an Actor nor a class with __call__(self, situation)")
+    return nullcontext(made)
 
 
 @contextmanager
