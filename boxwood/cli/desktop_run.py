@@ -22,7 +22,7 @@ from boxwood.agents.desktop import (
 )
 from boxwood.agents.models import Model
 from boxwood.cli.trace_reader import action_text
-from boxwood.supervisors.target import _import
+from boxwood.supervisors.target import import_place
 from boxwood.transport.text import printable
 
 
@@ -80,7 +80,7 @@ def controller(model: str | None, base_url: str | None, target: str | None) -> A
     place, _, name = target.rpartition(":")
     if not (place and name.isidentifier()):
         raise ValueError(f"--controller is FILE:NAME, not {target!r}")
-    found: Any = getattr(_import(place), name, None)
+    found: Any = getattr(import_place(place), name, None)
     if not callable(found):
         raise ValueError(f"{place} has no function or class named {name!r}")
     try:
