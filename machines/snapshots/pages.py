@@ -9,7 +9,7 @@ import hashlib
 import os
 import sqlite3
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from pathlib import Path
 
 import msgspec
@@ -140,11 +140,13 @@ class Pages:
     def _read(self, names: set[bytes]) -> dict[bytes, bytes]:
         pages: dict[bytes, bytes] = {}
         for name, stored in self._select("name, content", list(names)):
-            with suppress(zstandard.ZstdError, TypeError):
-                if zstandard.frame_content_size(stored) <= _NAME_BYTES + PAGE_BYTES:
-                    named = self._expand(stored)
-                    if named.startswith(name):
-                        pages[name] = named[_NAME_BYTES:]
+            try:
+                fits = zstandard.frame_content_size(stored) <= _NAME_BYTES + PAGE_BYTES
+                named = self._expand(stored) if fits else b""
+            except (zstandard.ZstdError, TypeError):
+                continue
+            if named.startswith(name):
+                pages[name] = named[_NAME_BYTES:]
         if bad := names - pages.keys():
             # Or each later snapshot that has such a page would be born damaged.
             self._database.executemany("DELETE FROM pages WHERE name = ?", [(name,) for name in bad])
@@ -164,7 +166,9 @@ def _opened(like: Like | None, tree: Tree) -> Iterator[tuple[bytes, int]]:
 
 
 def _pages_at(fd: int, offset: int) -> list[bytes]:
-    data = os.pread(fd, _span(1), offset).ljust(_span(1), b"\0")
+    if not (data := os.pread(fd, _span(1), offset)):
+        return [_ZEROS] * _FANOUT
+    data = data.ljust(_span(1), b"\0")
     return [data[start : start + PAGE_BYTES] for start in range(0, len(data), PAGE_BYTES)]
 
 

@@ -80,6 +80,7 @@ class Store:
     def extract(self, snapshot_id: str, files: Mapping[str, Path], like: Mapping[str, Like]) -> None:
         with self._opened(f"the snapshot {snapshot_id} cannot be read") as database:
             record, pages = self._record(database, snapshot_id), self._pages(database)
+            database.executescript(f"PRAGMA mmap_size = {1 << 40}; BEGIN;")  # Both spare system calls.
             try:
                 for name, path in files.items():
                     pages.get(record.files[name], path, like.get(name))
