@@ -8,6 +8,7 @@ from hypothesis import HealthCheck, settings
 
 import boxwood
 from boxwood import Box, Child, Pool, Supervisor
+from boxwood.machines import backend
 
 from support import puppets
 from support.trace import Trace
@@ -40,6 +41,13 @@ def pytest_runtest_protocol(item):
     if item.get_closest_marker("vm") and not item.get_closest_marker("empty_cache"):
         warm_up()
     return (yield)
+
+
+@pytest.fixture(autouse=True)
+def fewer_spares(request, monkeypatch):
+    """A spare machine costs as much as the test's own, so only the files that are about restarts have them."""
+    if request.path.stem.removeprefix("test_") not in ("accounting", "lifecycle", "machines", "pools", "snapshots"):
+        monkeypatch.setattr(backend, "MAX_SPARES", 0)
 
 
 class Stage:

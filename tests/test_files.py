@@ -133,7 +133,8 @@ def test_no_stream_that_a_guest_could_forge_leaves_the_destination(tmp_path_fact
 
 @vm
 def test_a_full_disk_is_enospc_in_the_guest_and_takes_no_more_of_the_hosts(tmp_path):
-    with boxwood.sandbox(Machine(disk_mib=512, mounts=[Mount(tmp_path, "/m", read_only=False)])) as box:
+    machine = Machine(memory_mib=384, cpus=2, disk_mib=512, mounts=[Mount(tmp_path, "/m", read_only=False)])
+    with boxwood.sandbox(machine) as box:
         assert b"No space left" in box.exec("fallocate -l 600M /most; cat /dev/zero > /rest").stderr
         with pytest.raises(OSError, match="No space left") as error:
             box.write("/more", bytes(20_000_000))

@@ -3,6 +3,7 @@
 import shutil
 import subprocess
 import sys
+import sysconfig
 
 import pytest
 
@@ -47,13 +48,18 @@ def repository_copy(tmp_path_factory):
 
 @pytest.mark.parametrize("source", ["wheel", "git"])
 def test_installed_outside_the_checkout_it_runs_a_box(tmp_path, repository_copy, source):
-    requirement = f"git+file://{repository_copy}"
     if source == "wheel":
         built = programs.run(sys.executable, "-m", "build", "--outdir", tmp_path, repository_copy, timeout=400)
         assert built.returncode == 0, built.stderr
-        (requirement,) = tmp_path.glob("*.whl")
-    subprocess.run([sys.executable, "-m", "venv", tmp_path / "venv"], check=True)
-    installed = programs.run(tmp_path / "venv/bin/pip", "install", requirement, timeout=600)
+        wanted = list(tmp_path.glob("*.whl"))
+    else:
+        wanted = ["--no-deps", f"git+file://{repository_copy}"]
+    subprocess.run([sys.executable, "-m", "venv", "--without-pip", tmp_path / "venv"], check=True)
+    pip = [sys.executable, "-m", "pip", "--python", tmp_path / "venv/bin/python"]
+    installed = programs.run(*pip, "install", *wanted, timeout=600)
+    if source == "git":  # The wheel shows that the dependencies are declared, so this one borrows them.
+        (packages,) = tmp_path.glob("venv/lib/*/site-packages")
+        (packages / "borrowed.pth").write_text(sysconfig.get_path("purelib"))
     assert installed.returncode == 0, installed.stderr
     shutil.copy(EXAMPLES / "pipeline.py", tmp_path)
     (tmp_path / "actors.py").write_text("raise ImportError('a file of the user hid a part of Boxwood')")

@@ -99,10 +99,10 @@ def test_qemu_runs_unprivileged_under_seccomp(vm_stage):
 
 
 def test_a_machine_has_the_size_that_was_declared(vm_stage):
-    machine = Machine(memory_mib=384, cpus=2, disk_mib=1024)
+    machine = Machine(memory_mib=384, cpus=2, disk_mib=512)  # As in test_files.py, so that one template serves both.
     a = vm_stage.start(vm_stage.puppet("a", machine=machine)).ref("a")
     cpus, memory, disk = a.ask("import shutil; os.cpu_count(), os.sysconf('SC_PHYS_PAGES'), shutil.disk_usage('/')[0]")
-    assert (cpus, 300 < memory / 256 <= 384, 900 < disk / 2**20 <= 1024) == (2, True, True)
+    assert (cpus, 300 < memory / 256 <= 384, 400 < disk / 2**20 <= 512) == (2, True, True)
 
 
 def test_boxes_come_back_when_the_keeper_is_killed(vm_stage):

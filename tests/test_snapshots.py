@@ -8,6 +8,7 @@ import socket
 import sqlite3
 import sys
 from contextlib import closing
+from types import SimpleNamespace
 
 import psutil
 import pytest
@@ -32,6 +33,7 @@ from boxwood import (
 )
 from boxwood.actors import futures
 from boxwood.machines import disks, hypervisor, room
+from boxwood.machines.snapshots import shelf
 from boxwood.machines.snapshots.clerk import Clerk
 from boxwood.transport.control import Transfer
 
@@ -280,7 +282,8 @@ def test_a_damaged_snapshot_is_refused_by_name_and_the_box_goes_on(stored, tmp_p
 
 def test_when_qemu_has_changed_memory_is_tried_and_the_files_come_back_in_any_case(stored, monkeypatch, caplog):
     state, snapshot = stored
-    monkeypatch.setattr(hypervisor, "qemu_identity", lambda: "another build")
+    upgraded = SimpleNamespace(qemu_identity=lambda: "another build", cpu_identity=hypervisor.cpu_identity)
+    monkeypatch.setattr(shelf, "hypervisor", upgraded)
     with boxwood.start(from_snapshot(snapshot), state_dir=state) as system:
         assert system.ref("b").ask(COUNT) == 2
     with boxwood.start(Supervisor("later", [Child("b", BoxPuppet, kwargs=SET_UP)]), state_dir=state) as system:
