@@ -11,6 +11,7 @@ from boxwood import Box, Child, Pool, Supervisor
 from boxwood.machines import backend
 
 from support import puppets
+from support.model_server import serving_models
 from support.trace import Trace
 
 settings.register_profile(
@@ -107,6 +108,13 @@ stage = _stage("host", "process", "vm")
 box_stage = _stage("process", "vm")
 vm_stage = _stage("vm")
 host_stage = _stage("host")
+
+
+@pytest.fixture
+def server():
+    """A scripted model server."""
+    with serving_models() as server:
+        yield server
 
 
 @pytest.fixture

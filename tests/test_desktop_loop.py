@@ -36,7 +36,7 @@ from boxwood.agents.desktop import (
     run_desktop,
 )
 
-from support.model_server import Say, refusal, serving_models
+from support.model_server import Say, refusal
 from support.paper_desktop import RED, WHITE, PaperDesktop, Recorded, picture, raising, scripted
 
 
@@ -244,12 +244,6 @@ def test_an_unknown_action_from_an_actor_is_named(tmp_path, start_tree):
     system = start_tree(Supervisor("app", [Child("jumper", Jumper)]))
     run = Recorded(tmp_path, PaperDesktop(), ActorController(system.ref("jumper")))
     assert (run.run["agent"], run.run["error"][:21]) == ("the actor jumper", "unknown action 'jump'")
-
-
-@pytest.fixture
-def server():
-    with serving_models() as server:
-        yield server
 
 
 @pytest.fixture

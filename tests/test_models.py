@@ -11,18 +11,12 @@ from boxwood import ActorCrashed, BadMessage, Rejected, StartFailed, Supervisor
 from boxwood.agents.models import Model, Prompt, Reply, ToolSpec, Turn, Usage, complete
 from boxwood.testing import restart_of
 
-from support.model_server import Raw, Say, break_off, drip, hang, refusal, serving_models
+from support.model_server import Raw, Say, break_off, drip, hang, refusal
 from support.servers import free_port
 
 KEY = "sk-made-up-for-this-test-0123456789"
 PNG = b"\x89PNG\r\n\x1a\n and so on"
 both_apis = pytest.mark.parametrize("api", ["anthropic", "openai"])
-
-
-@pytest.fixture
-def server():
-    with serving_models() as server:
-        yield server
 
 
 @pytest.fixture

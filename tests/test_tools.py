@@ -11,19 +11,13 @@ from boxwood.agents.models import ToolCall, ToolResult, Turn, Usage
 from boxwood.agents.tools import AgentRun, Tool, run_agent
 
 from support.agents import Parent, add
-from support.model_server import Raw, Say, refusal, serving_models
+from support.model_server import Raw, Say, refusal
 
 both_apis = pytest.mark.parametrize("api", ["anthropic", "openai"])
 
 
 class Point(msgspec.Struct):
     x: int
-
-
-@pytest.fixture
-def server():
-    with serving_models() as server:
-        yield server
 
 
 @pytest.fixture
