@@ -31,6 +31,8 @@ class GuestMachine:
     console: socket.socket
     bulk: socket.socket | None = None
     pid: int
+    node: str | None = None
+    lost: str | None = None
 
     def __init__(self, workspace: Workspace, context: zmq.Context[Any]) -> None:
         self.folder = workspace.new_folder("box")

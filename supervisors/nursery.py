@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import dataclasses
 import threading
 import weakref
 from collections.abc import Iterator
@@ -55,13 +56,17 @@ def subtree(address: Address) -> Iterator[Address]:
 
 
 class Nursery:
-    def __init__(self, office: Office, isolation: Literal["vm", "process"], state_dir: Path, system: object) -> None:
+    def __init__(
+        self, office: Office, isolation: Literal["vm", "process"], state_dir: Path, system: object, cluster: str | None
+    ) -> None:
         self.office = office
         self._planner = Planner(isolation, lambda: self.shelf)
         self._declared: weakref.WeakValueDictionary[str, Child | Pool] = weakref.WeakValueDictionary()
         self._isolation = isolation
         self._state_dir = state_dir
         self._system = system
+        self._cluster = cluster
+        self._successors: weakref.WeakKeyDictionary[Child | Pool, Child | Pool] = weakref.WeakKeyDictionary()
         self._lock = threading.RLock()
         self._closed = False
         self._backend: LocalBackend | None = None  # A tree with no box needs no QEMU.
@@ -89,6 +94,13 @@ class Nursery:
         for each, plan in plans.items():
             self.adopt(each, plan)
 
+    def renew(self, declaration: Child | Pool, cls: type) -> None:
+        """From its next start on it is a `cls`, as the source now stands. Slow, like `prepare`."""
+        successor = dataclasses.replace(declaration, cls=cls)
+        self._planner.forget_code()
+        self.prepare(successor)
+        self._successors[declaration] = successor
+
     def adopt(self, declaration: Child | Pool, plan: Plan) -> None:
         self.backend.prepare(plan.spec)
         self._plans[declaration] = plan
@@ -100,6 +112,7 @@ class Nursery:
             self.backend.reserve([self._plans[each].spec for each, count in counts for _ in range(count)])
 
     def worker(self, declaration: Child | Pool, address: Address) -> Worker:
+        declaration = self._successors.get(declaration, declaration)
         cls, office = declaration.cls, self.office
         terms = Terms(
             declaration.start_timeout,

@@ -65,6 +65,7 @@ class ParentCell(Cell):
         self._backoff = backoff
         self._returns = restart == "permanent" and not (address.parent and address.parent.parent is None)
         self._killed: Exit | None = None
+        self._incidents: set[str] = set()
 
     @abc.abstractmethod
     def make_cell(self, slot: Slot) -> Cell: ...
@@ -91,7 +92,7 @@ class ParentCell(Cell):
 
     def shut_down(self, *, drain: bool, final: bool | None = None) -> None:
         """`final` says that no restart will follow, so each child's mailbox closes as the child stops."""
-        last = not self._returns if final is None else final
+        last = not (self._returns or self.replaced) if final is None else final
         self.post(lambda: self.wind_down(Exit("shutdown"), drain=drain, final=last))
 
     def lane(self, name: str) -> str:
@@ -179,10 +180,17 @@ class ParentCell(Cell):
             return  # It was stopped, or restarted with its group, while this notice waited.
         slot.cell = None
         exit = cell.exited.result()
+        if cell.replaced:
+            slot.restarting = [slot]
+            yield from self._start_group(slot, slot.restarting, 0)
+            return
         if self.restart_due(slot, cell):
             uptime = time.monotonic() - (cell.started_at or 0)
             slot.streak = policy.streak_after(slot.streak, uptime, self._budget.window)
-            yield from self._restart(slot, exit, 0, free=self.restart_is_free(cell))
+            free = self.restart_is_free(cell) or cell.incident in self._incidents
+            if cell.incident and not free:
+                self._incidents.add(cell.incident)
+            yield from self._restart(slot, exit, 0, free=free)
             return
         self.retire(slot)
         if self.ends_with(slot):

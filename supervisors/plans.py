@@ -86,6 +86,9 @@ class Planner:
         plan = Plan(spec, offer, occupant, load, cls.__qualname__, arguments)
         return self._from_snapshot(name, plan, str(machine.snapshot)) if machine.snapshot else plan
 
+    def forget_code(self) -> None:
+        self._code.clear()
+
     def _from_snapshot(self, name: str, plan: Plan, snapshot_id: str) -> Plan:
         try:
             opened = self._shelf().open(snapshot_id)

@@ -7,7 +7,7 @@ from boxwood.supervisors.declarations import Supervisor
 from boxwood.supervisors.system import Isolation, start
 
 
-def run(tree: Supervisor, isolation: Isolation, state_dir: str | None) -> int:
+def run(tree: Supervisor, isolation: Isolation, state_dir: str | None, cluster: str | None = None) -> int:
     """Until the tree ends or a signal comes, and give the exit status. A second signal kills the tree."""
     received = [signal.SIGINT]
 
@@ -18,7 +18,7 @@ def run(tree: Supervisor, isolation: Isolation, state_dir: str | None) -> int:
     for number in (signal.SIGINT, signal.SIGTERM):
         signal.signal(number, interrupt)
     try:
-        with start(tree, isolation=isolation, state_dir=state_dir) as system:
+        with start(tree, isolation=isolation, state_dir=state_dir, cluster=cluster) as system:
             return system.wait().code
     except KeyboardInterrupt:
         return 128 + received[-1]

@@ -26,11 +26,16 @@ from boxwood.transport.exit import Exit
 
 class Runtime:
     def __init__(
-        self, tree: Supervisor, isolation: Literal["vm", "process"], state_dir: Path | None, system: object
+        self,
+        tree: Supervisor,
+        isolation: Literal["vm", "process"],
+        state_dir: Path | None,
+        system: object,
+        cluster: str | None,
     ) -> None:
         state_dir = (state_dir or home.state_dir()).absolute()
         self.office = Office(Checkpoints(state_dir, tree.name))
-        self.nursery = Nursery(self.office, isolation, state_dir, system)
+        self.nursery = Nursery(self.office, isolation, state_dir, system, cluster)
         self.office.copier = functools.partial(BoxCopier, self.nursery)
         #: Resolves when the tree has ended and nothing of it is left.
         self.finished: Future[Exit | GaveUp | StartFailed] = Future()

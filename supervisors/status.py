@@ -29,6 +29,8 @@ class Status:
     pid: int | None
     #: How its last incarnation ended.
     exit: Exit | None
+    #: The node of the cluster that a running box is on. None without a cluster.
+    node: str | None = None
 
 
 def status_of(address: Address) -> Status:
@@ -50,4 +52,5 @@ def status_of(address: Address) -> Status:
         address.dead_letters,
         cell.pid if cell else None,
         address.last_exit,
+        cell.node if cell else None,
     )

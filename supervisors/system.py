@@ -26,14 +26,20 @@ if TYPE_CHECKING:
 Isolation = Literal["vm", "process"]
 
 
-def start(tree: Supervisor, *, isolation: Isolation = "vm", state_dir: str | os.PathLike[str] | None = None) -> System:
+def start(
+    tree: Supervisor,
+    *,
+    isolation: Isolation = "vm",
+    state_dir: str | os.PathLike[str] | None = None,
+    cluster: str | None = None,
+) -> System:
     """Run a tree. Raises `StartFailed`, with nothing left running, if any child does not start.
 
     `isolation="process"` runs boxes as plain child processes, which is no sandbox. Checkpoints and
     snapshots are kept in `state_dir`. Inside a running event loop the start goes on in the background,
     and `async with` waits for it; so does the first use of the system.
     """
-    system = System(tree, isolation, state_dir)
+    system = System(tree, isolation, state_dir, cluster)
     try:
         asyncio.get_running_loop()
     except RuntimeError:
@@ -48,7 +54,13 @@ def start(tree: Supervisor, *, isolation: Isolation = "vm", state_dir: str | os.
 class System:
     """Made by `boxwood.start`. Leaving its `with` block stops it. Any thread may use it."""
 
-    def __init__(self, tree: Supervisor, isolation: Isolation, state_dir: str | os.PathLike[str] | None) -> None:
+    def __init__(
+        self,
+        tree: Supervisor,
+        isolation: Isolation,
+        state_dir: str | os.PathLike[str] | None,
+        cluster: str | None = None,
+    ) -> None:
         if location.in_box:
             raise BoxwoodError(
                 "boxwood.start() was called inside a box, which imports its class's module again. "
@@ -58,7 +70,9 @@ class System:
         checks.choice("isolation", isolation, Isolation)
         from boxwood.supervisors.runtime import Runtime
 
-        self._runtime = Runtime(tree, isolation, None if state_dir is None else Path(state_dir).expanduser(), self)
+        self._runtime = Runtime(
+            tree, isolation, None if state_dir is None else Path(state_dir).expanduser(), self, cluster
+        )
         self._started = futures.resolved(None)
 
     def ref(self, name: str) -> BoxRef:

@@ -64,6 +64,10 @@ class Incarnation(Protocol):
     #: A faster way in for uploads, if it has one. The host never reads from it.
     bulk: socket.socket | None
     pid: int
+    #: Where in a cluster it is. None on this host.
+    node: str | None
+    #: Set before its links close, if it went with its whole node: why, in the same words for each machine there.
+    lost: str | None
 
     def check_room(self) -> None:
         """Raises `SnapshotFailed` if `capture` would fill the host's disk."""

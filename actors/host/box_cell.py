@@ -187,7 +187,7 @@ class BoxCell(Worker):
         except (BoxwoodError, OSError, zmq.ZMQError) as error:
             self.end(Exit("machine_failed", 1, str(error)))
             return
-        self._attached, self.pid = True, machine.pid
+        self._attached, self.pid, self.node = True, machine.pid, machine.node
         self._inbox.watch(machine.mailbox.socket, self._read_mailbox)
         self._inbox.watch(machine.control.socket, self._read_control)
         self._inbox.watch(machine.console.fileno(), self._read_console)
@@ -353,6 +353,9 @@ class BoxCell(Worker):
             self._inbox.unwatch(self._machine.console.fileno())
 
     def _machine_failure(self) -> Exit:
+        if lost := self._machine.lost:
+            self.incident = lost
+            return Exit("machine_failed", 1, lost)
         self._console.read(self._machine.console)
         panic = self._console.panic
         return Exit("machine_failed", 1, f"its kernel panicked: {panic}" if panic else "its machine vanished")

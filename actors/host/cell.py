@@ -37,7 +37,13 @@ class Cell(ActionActor):
         self.retired = False
         #: It called `stop()` while handling a message.
         self.stopped_by_message = False
+        #: It was told to `replace` itself.
+        self.replaced = False
+        #: What ended it together with others, such as the loss of a node. All of them cost a supervisor one restart.
+        self.incident: str | None = None
         self.pid: int | None = None
+        #: Where in a cluster its machine is.
+        self.node: str | None = None
         #: For commands and files. Only a box in a VM has one.
         self.guest: Guest | None = None
         self.lock = threading.RLock()
@@ -49,6 +55,11 @@ class Cell(ActionActor):
     @abc.abstractmethod
     def shut_down(self, *, drain: bool) -> None:
         """Stop in order: after the mail that is waiting now, or after just the message in hand."""
+
+    def replace(self) -> None:
+        """Stop after the message in hand, and be started again: alone, at once, and at no cost to the supervisor."""
+        self.replaced = True
+        self.shut_down(drain=False)
 
     def release(self, exit: Exit) -> None:
         """Settle all that the incarnation held, before its supervisor hears that it ended."""
