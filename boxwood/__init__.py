@@ -25,6 +25,7 @@ from boxwood.actors.errors import (
     StartFailed,
 )
 from boxwood.actors.image import Image
+from boxwood.actors.json_log import JsonFormatter
 from boxwood.actors.machine import Machine
 from boxwood.actors.message import Message
 from boxwood.actors.process import ExecResult, Process
@@ -54,6 +55,7 @@ __all__ = [
     "Exit",
     "GaveUp",
     "Image",
+    "JsonFormatter",
     "Machine",
     "MailboxFull",
     "Message",

@@ -20,6 +20,7 @@ from boxwood.machines import home
 from boxwood.supervisors.copier import BoxCopier
 from boxwood.supervisors.declarations import Supervisor
 from boxwood.supervisors.nursery import Nursery, subtree
+from boxwood.supervisors.observing import metrics
 from boxwood.supervisors.top_cell import TopCell
 from boxwood.transport.exit import Exit
 
@@ -32,7 +33,10 @@ class Runtime:
         state_dir: Path | None,
         system: object,
         cluster: str | None,
+        metrics_at: str | None,
     ) -> None:
+        self._metrics_at = None if metrics_at is None else metrics.endpoint(metrics_at)
+        self._servers = ExitStack()
         state_dir = (state_dir or home.state_dir()).absolute()
         self.office = Office(Checkpoints(state_dir, tree.name))
         self.nursery = Nursery(self.office, isolation, state_dir, system, cluster)
@@ -59,6 +63,8 @@ class Runtime:
     def start(self) -> None:
         """Returns when every child has started. If it raises, nothing is left running."""
         try:
+            if self._metrics_at:
+                self._servers.enter_context(metrics.serving(self.office, self._tree.name, *self._metrics_at))
             self.nursery.prepare(self._tree)
             self.nursery.reserve(self._tree)
             self._top.launch()
@@ -88,6 +94,7 @@ class Runtime:
         atexit.unregister(self._at_exit)
         with ExitStack() as last_first:
             last_first.callback(futures.resolve, self.finished, self._top.outcome or self._top.exited.result())
+            last_first.callback(self._servers.close)
             last_first.callback(self.office.shut)
             last_first.callback(self.nursery.close)
             for address in subtree(self._top.address):

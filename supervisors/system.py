@@ -32,14 +32,16 @@ def start(
     isolation: Isolation = "vm",
     state_dir: str | os.PathLike[str] | None = None,
     cluster: str | None = None,
+    metrics: str | None = None,
 ) -> System:
     """Run a tree. Raises `StartFailed`, with nothing left running, if any child does not start.
 
     `isolation="process"` runs boxes as plain child processes, which is no sandbox. Checkpoints and
-    snapshots are kept in `state_dir`. Inside a running event loop the start goes on in the background,
-    and `async with` waits for it; so does the first use of the system.
+    snapshots are kept in `state_dir`. `metrics` is where to serve Prometheus: "PORT" on the loopback
+    interface, or "HOST:PORT". Inside a running event loop the start goes on in the background, and
+    `async with` waits for it; so does the first use of the system.
     """
-    system = System(tree, isolation, state_dir, cluster)
+    system = System(tree, isolation, state_dir, cluster, metrics)
     try:
         asyncio.get_running_loop()
     except RuntimeError:
@@ -60,6 +62,7 @@ class System:
         isolation: Isolation,
         state_dir: str | os.PathLike[str] | None,
         cluster: str | None = None,
+        metrics: str | None = None,
     ) -> None:
         if location.in_box:
             raise BoxwoodError(
@@ -71,7 +74,7 @@ class System:
         from boxwood.supervisors.runtime import Runtime
 
         self._runtime = Runtime(
-            tree, isolation, None if state_dir is None else Path(state_dir).expanduser(), self, cluster
+            tree, isolation, None if state_dir is None else Path(state_dir).expanduser(), self, cluster, metrics
         )
         self._started = futures.resolved(None)
 

@@ -41,6 +41,9 @@ class Address:
         self.down_since: float | None = None
         self.restarts = 0
         self.dead_letters = 0
+        self.handled = 0
+        #: How many of each cause.
+        self.crashes: dict[str, int] = {}
         #: Monitors and links, each called once with the next exit.
         self.watchers: dict[Callable[[Exit], None], None] = {}
         #: Callers who wait for its next start.

@@ -100,6 +100,8 @@ class Cell(ActionActor):
         try:
             self._log_exit(exit)
             address.last_exit = exit
+            if not is_clean(exit):
+                address.crashes[exit.cause] = address.crashes.get(exit.cause, 0) + 1
             if self.started_at and not self.retired:
                 address.down_since = time.monotonic()
             self.office.announce("system.exited", name=address.name, cause=exit.cause, code=exit.code, error=exit.error)

@@ -98,6 +98,7 @@ class Worker(Cell):
             return
         source, letter = held
         self.stopped_by_message = done.last
+        self.address.handled += 1
         if source is self._sources[-1]:
             self.handled += 1
             if self.handled == self.terms.max_messages and not self.stopping:

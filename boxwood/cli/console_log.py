@@ -1,14 +1,16 @@
-"""Shows the log on a terminal."""
+"""Shows the log on standard output."""
 
 import io
 import logging
 import sys
 import time
+from contextlib import suppress
 
 from rich.console import Console
 from rich.text import Text
 
 from boxwood.actors.host.journal import log, output_log
+from boxwood.actors.json_log import JsonFormatter
 
 
 class _ConsoleHandler(logging.Handler):
@@ -30,11 +32,29 @@ class _ConsoleHandler(logging.Handler):
             pass  # The reader has gone, as after `| head`. That is no reason to crash an actor.
 
 
-def install() -> None:
-    """Unless the user's program has set up logging of its own."""
+class _JsonHandler(logging.Handler):
+    def emit(self, record: logging.LogRecord) -> None:
+        try:
+            line = self.format(record) + "\n"
+        except Exception:  # Any library's records come here, well formed or not.
+            self.handleError(record)
+            return
+        with suppress(OSError):
+            print(line, end="", flush=True)
+
+
+def install(json: bool = False) -> None:
+    """Logging that the user's program has set up is left alone, except that `json` takes Boxwood's records from it."""
     if log.level == logging.NOTSET:
         log.setLevel(logging.INFO)
-    if not logging.root.handlers:
+    if json:
+        handler = _JsonHandler()
+        handler.setFormatter(JsonFormatter())
+        log.addHandler(handler)
+        log.propagate = False
+        if not logging.root.handlers:
+            logging.root.addHandler(handler)
+    elif not logging.root.handlers:
         log.addHandler(_ConsoleHandler())
         log.propagate = False
         if isinstance(sys.stdout, io.TextIOWrapper):

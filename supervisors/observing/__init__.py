@@ -1,0 +1,1 @@
+"""What a running tree tells the outside about itself: usage, metrics and spans."""
