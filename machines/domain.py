@@ -21,7 +21,8 @@ class Domain(msgspec.Struct, frozen=True, kw_only=True):
     memory_mib: int
     cpus: int
     emulator: str
-    #: The rate of the host's time-stamp counter if QEMU is to emulate; None for KVM.
+    emulated: bool
+    #: The rate of the host's time-stamp counter, for an emulated machine that boots.
     tsc_khz: int | None
     #: To become a template, it boots with its memory in the file `ram`. A copy maps that file privately.
     mode: Literal["cold", "template", "copy"]
@@ -29,7 +30,7 @@ class Domain(msgspec.Struct, frozen=True, kw_only=True):
 
 
 def xml(domain: Domain, base: str, *, skip_cpu_queries: bool) -> str:
-    emulated = domain.tsc_khz is not None
+    emulated = domain.emulated
     root = Element("domain", {"type": "qemu" if emulated else "kvm", "xmlns:qemu": _QEMU_NAMESPACE})
     _add(root, "name", domain.name)
     _add(root, "memory", str(domain.memory_mib), unit="MiB")
@@ -42,7 +43,7 @@ def xml(domain: Domain, base: str, *, skip_cpu_queries: bool) -> str:
     _add(
         boot,
         "cmdline",
-        _KERNEL_ARGUMENTS + (f" tsc_early_khz={domain.tsc_khz} tsc=reliable" if emulated else ""),
+        _KERNEL_ARGUMENTS + (f" tsc_early_khz={domain.tsc_khz} tsc=reliable" if domain.tsc_khz else ""),
     )
     features = _add(root, "features")
     _add(features, "acpi")

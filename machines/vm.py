@@ -43,6 +43,9 @@ class _Vm(GuestMachine):
         # Not the template itself, whose files may go while this machine runs.
         self._hardware, self._disk = template.hardware, template.disk
 
+    def thaw(self, template: Template) -> None:
+        self._keeper.do(Thaw(self.name, self._workspace.relative(template.folder / "state")))
+
     def check_room(self) -> None:
         # The guest first writes out its disk, by at most its memory, and must not be refused that.
         try:
@@ -164,6 +167,18 @@ class VmFactory:
             return self._start(template, "cold")
 
     def _start(self, template: Template, mode: Literal["cold", "template", "copy"]) -> _Vm:
+        machine = self._create(template, mode)
+        try:
+            if mode == "copy":
+                machine.thaw(template)
+            else:
+                machine.await_boot(f"with memory_mib={template.hardware.memory_mib}")
+        except BaseException:
+            machine.close()
+            raise
+        return machine
+
+    def _create(self, template: Template, mode: Literal["cold", "template", "copy"]) -> _Vm:
         keeper, relative = self._live_keeper(), self._workspace.relative
         machine = _Vm(self._workspace, self._context, keeper, template)
         try:
@@ -179,7 +194,8 @@ class VmFactory:
                 memory_mib=template.hardware.memory_mib,
                 cpus=template.hardware.cpus,
                 emulator=self._emulator,
-                tsc_khz=_tsc_khz() if self._emulated else None,
+                emulated=self._emulated,
+                tsc_khz=_tsc_khz() if self._emulated and mode != "copy" else None,
                 mode=mode,
                 ram=relative(template.folder / "ram"),
             )
@@ -190,10 +206,6 @@ class VmFactory:
                 # With the host connected before the state loads, the guest sees no break in its ports.
                 machine.connect(console.accept()[0])
                 machine.connect_bulk(bulk.accept()[0])
-            if mode == "copy":
-                keeper.do(Thaw(described.name, relative(template.folder / "state")))
-            else:
-                machine.await_boot(f"with memory_mib={template.hardware.memory_mib}")
         except BaseException:
             machine.close()
             raise
