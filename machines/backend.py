@@ -7,6 +7,7 @@ import queue
 import resource
 import threading
 from collections import OrderedDict, deque
+from collections.abc import Callable
 from concurrent.futures import Future
 from contextlib import ExitStack
 from pathlib import Path
@@ -39,7 +40,7 @@ class Factory(Protocol):
 class LocalBackend:
     """A `Backend` on this host."""
 
-    def __init__(self, isolation: Literal["vm", "process"]) -> None:
+    def __init__(self, isolation: Literal["vm", "process"] | Callable[[Workspace, zmq.Context[Any]], Factory]) -> None:
         # A box takes eight descriptors, and the usual soft limit is 1,024.
         _, hard_limit = resource.getrlimit(resource.RLIMIT_NOFILE)
         resource.setrlimit(resource.RLIMIT_NOFILE, (hard_limit, hard_limit))
@@ -49,7 +50,7 @@ class LocalBackend:
             context: zmq.Context[Any] = zmq.Context()
             context.set(zmq.MAX_SOCKETS, 16_384)
             resources.callback(context.term)  # Waits until every cell has closed its links.
-            kind = VmFactory if isolation == "vm" else ProcessFactory
+            kind = isolation if callable(isolation) else VmFactory if isolation == "vm" else ProcessFactory
             self.factory: Factory = kind(self.workspace, context)
             self._resources = resources.pop_all()
         self._lock = threading.Lock()

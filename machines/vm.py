@@ -87,7 +87,7 @@ def _mention_emulation() -> None:
 
 class VmFactory:
     def __init__(self, workspace: Workspace, context: zmq.Context[Any]) -> None:
-        requirements.insist(requirements.to_run() + requirements.to_build())
+        requirements.insist(self._needs())
         self._workspace = workspace
         self._context = context
         self._emulated = hypervisor.why_not_kvm() is not None
@@ -102,7 +102,7 @@ class VmFactory:
         if hardware in self._templates:
             return
         workspace = self._workspace
-        disk = disks.disk(workspace, hardware.image, hardware.disk_mib)
+        disk = self._disk(hardware)
 
         def build(folder: Path) -> None:
             blank = ["qemu-img", "create", "-q", "-f", "qcow2", str(folder / "blank.qcow2"), f"{hardware.disk_mib}M"]
@@ -149,9 +149,20 @@ class VmFactory:
         if keeper:
             keeper.close()
 
+    def _needs(self) -> list[requirements.Requirement]:
+        return requirements.to_run() + requirements.to_build()
+
+    def _disk(self, hardware: Hardware) -> Disk:
+        return disks.disk(self._workspace, hardware.image, hardware.disk_mib)
+
+    def _kernel(self) -> Path:
+        return initramfs.kernel(self._workspace)
+
+    def _wheel(self, disk: Disk) -> Path:
+        return initramfs.msgspec_wheel(self._workspace, disk.python)
+
     def _boot_files(self, disk: Disk) -> tuple[Path, Path, dict[str, bytes]]:
-        workspace, python = self._workspace, disk.python
-        return initramfs.kernel(workspace), initramfs.msgspec_wheel(workspace, python), initramfs.runtime_files(python)
+        return self._kernel(), self._wheel(disk), initramfs.runtime_files(disk.python)
 
     def _copy(self, template: Template) -> _Vm:
         keeper = self._live_keeper()
@@ -189,7 +200,7 @@ class VmFactory:
                 name=machine.name,
                 folder=relative(machine.folder),
                 base_disk=relative(template.disk.path),
-                kernel=relative(kernel if mode == "copy" else initramfs.kernel(self._workspace) / "vmlinuz"),
+                kernel=relative(kernel if mode == "copy" else self._kernel() / "vmlinuz"),
                 initramfs=None if mode == "copy" else relative(template.folder / "initramfs"),
                 memory_mib=template.hardware.memory_mib,
                 cpus=template.hardware.cpus,

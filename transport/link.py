@@ -57,7 +57,11 @@ class Link(Generic[F]):
 
     def send(self, frame: Frame) -> None:
         """Queue a frame. Never blocks. Raises `ProtocolError` if the peer keeps asking and never reads."""
-        data = memoryview(pack(frame))
+        self.write(pack(frame))
+
+    def write(self, packed: bytes | bytearray) -> None:
+        """Like `send`, for a relay."""
+        data = memoryview(packed)
         self.unsent_bytes += len(data)
         queue = self._unsent if self._corked is None else self._corked
         queue += (data[start : start + _PIECE_BYTES] for start in range(0, len(data), _PIECE_BYTES))
@@ -104,6 +108,21 @@ class Link(Generic[F]):
                 return
             self._unpacker.feed(data)
             yield from iter(self._unpacker.pop, None)
+
+    def read(self) -> bytes:
+        """In place of `receive`, for a relay: some of what has arrived, undecoded. Empty if nothing has."""
+        pieces = []
+        with suppress(zmq.Again):
+            while len(pieces) < _QUEUED_READS and not self.peer_gone:
+                peer, data = self.socket.recv(_DONTWAIT), self.socket.recv()
+                if peer == self._peer:
+                    pieces.append(data)
+                    self.peer_gone = not data
+        return b"".join(pieces)
+
+    def fileno(self) -> int:
+        """Edge-triggered: after it fires, and after `write` or `flush`, `read` until nothing is left."""
+        return self.socket.fileno()
 
     def wait(self, timeout: float) -> list[F]:
         """The next frames; none if the peer goes or the time passes first."""
