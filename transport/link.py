@@ -111,7 +111,7 @@ class Link(Generic[F]):
 
     def read(self) -> bytes:
         """In place of `receive`, for a relay: some of what has arrived, undecoded. Empty if nothing has."""
-        pieces = []
+        pieces: list[bytes] = []
         with suppress(zmq.Again):
             while len(pieces) < _QUEUED_READS and not self.peer_gone:
                 peer, data = self.socket.recv(_DONTWAIT), self.socket.recv()
