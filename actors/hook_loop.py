@@ -1,10 +1,10 @@
 """Calls an actor's hooks, plain or `async`, one at a time on one thread."""
 
 import asyncio
-import inspect
 import threading
 from collections.abc import Awaitable, Callable
 from contextlib import suppress
+from types import CoroutineType
 from typing import Any, TypeVar
 
 from boxwood.actors import futures
@@ -42,7 +42,7 @@ class HookLoop:
         _current.in_hook = True
         try:
             result = hook(*args)
-            if result is not None and inspect.iscoroutine(result):
+            if type(result) is CoroutineType:
                 self._runner = self._runner or asyncio.Runner()
                 return self._runner.get_loop().run_until_complete(self._as_hook(result))
             return result

@@ -10,7 +10,7 @@ from boxwood.actors.errors import BadMessage, Rejected
 from boxwood.actors.hook_loop import HookLoop
 from boxwood.actors.message import decode, encode
 from boxwood.actors.signatures import parameter_decoder
-from boxwood.transport.frames import Deliver, Delivery, Done, Down, Finished, Refusal, Stop
+from boxwood.transport.frames import Deliver, Delivery, Done, Down, Finished, Published, Refusal, Stop
 from boxwood.transport.text import clip
 
 _NO_REPLY = Done()
@@ -58,10 +58,10 @@ class Runner:
     def handle(self, delivery: Delivery | Stop | Callable[[Any], Done]) -> Finished | None:
         """Run the hook for a delivery. A callable is called with the actor, as if it were a hook."""
         try:
-            if isinstance(delivery, Stop):
+            if type(delivery) is Stop:
                 return self._stop()
             try:
-                done = self._dispatch(delivery)
+                done = self._receive(delivery) if type(delivery) is Deliver else self._dispatch(delivery)
             except Rejected as rejection:
                 done = Done(Refusal("Rejected", clip(str(rejection))))
             return self._conclude(done)
@@ -72,7 +72,20 @@ class Runner:
         self.loop.close()
         vars(self).pop("actor", None)
 
-    def _dispatch(self, delivery: Delivery | Callable[[Any], Done]) -> Done:
+    def _receive(self, delivery: Deliver) -> Done:
+        actor = self.actor
+        actor.sender = delivery.sender
+        try:
+            value = decode(self._messages, delivery.payload)
+        except BadMessage as error:
+            return self._bad_message(error)
+        reply = self.loop.call(actor.on_receive, value)
+        try:
+            return Done(encode(reply, "the reply")) if delivery.wants_reply else _NO_REPLY
+        except BadMessage as error:
+            return self._bad_message(error)
+
+    def _dispatch(self, delivery: Delivery | Stop | Callable[[Any], Done]) -> Done:
         actor = self.actor
         if callable(delivery):
             done: Done = self.loop.call(delivery, actor)
@@ -81,19 +94,14 @@ class Runner:
             actor.sender = None
             self.loop.call(actor.on_down, delivery.name, delivery.exit)
             return _NO_REPLY
+        assert isinstance(delivery, Published)
         actor.sender = delivery.sender
         try:
-            value = decode(self._messages if isinstance(delivery, Deliver) else self._events, delivery.payload)
+            value = decode(self._events, delivery.payload)
         except BadMessage as error:
             return self._bad_message(error)
-        if not isinstance(delivery, Deliver):
-            self.loop.call(actor.on_event, delivery.topic, value)
-            return _NO_REPLY
-        reply = self.loop.call(actor.on_receive, value)
-        try:
-            return Done(encode(reply, "the reply")) if delivery.wants_reply else _NO_REPLY
-        except BadMessage as error:
-            return self._bad_message(error)
+        self.loop.call(actor.on_event, delivery.topic, value)
+        return _NO_REPLY
 
     def _bad_message(self, error: BadMessage) -> Done:
         return Done(Refusal("BadMessage", clip(f"at {self._binding.name}, {error}")))

@@ -15,7 +15,10 @@ from boxwood.actors.message import decoder_for
 @functools.lru_cache(maxsize=1024)
 def parameter_decoder(hook: Callable[..., Any], position: int) -> msgspec.msgpack.Decoder[Any]:
     """The decoder for a hook's parameter, counting `self` as 0."""
-    names = list(inspect.signature(hook).parameters)
+    if type(hook) is types.FunctionType and not vars(hook) and position < hook.__code__.co_argcount:
+        names = hook.__code__.co_varnames  # The first use of `inspect` costs an emulated machine 15 ms.
+    else:
+        names = tuple(inspect.signature(hook).parameters)
     if position >= len(names):
         return decoder_for(Any)
     try:
@@ -54,5 +57,7 @@ def _annotation(function: Callable[..., Any], name: str) -> Any:
     # Resolves just this one: the others may name types that are imported only for a type checker.
     function = inspect.unwrap(function)
     annotation = getattr(function, "__annotations__", {}).get(name, Any)
+    if isinstance(annotation, type):
+        return annotation
     holder = types.SimpleNamespace(__annotations__={name: annotation})
     return typing.get_type_hints(holder, getattr(function, "__globals__", {}), include_extras=True)[name]

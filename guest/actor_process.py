@@ -4,6 +4,7 @@ import faulthandler
 import io
 import os
 import random
+import shutil
 import socket
 import sys
 from contextlib import suppress
@@ -11,24 +12,39 @@ from typing import NoReturn
 
 from boxwood.actors import crash, location
 from boxwood.actors.actor import Binding
+from boxwood.actors.message import encode
 from boxwood.actors.runner import Runner
 from boxwood.actors.signatures import decode_arguments
 from boxwood.guest import loader
 from boxwood.guest.context import GuestContext
-from boxwood.transport.frames import Continue, Finished, Hold, Load, Result, Resume, Start, ToActor
+from boxwood.transport.frames import Deliver, Finished, Hold, Load, Start, Stop, ToActor
+from boxwood.transport.framing import pack
 from boxwood.transport.limits import MAX_MAILBOX_FRAME_BYTES
 from boxwood.transport.stream import Stream
 
+_PART = "understudy.py"
+_PART_SOURCE = b"""
+from boxwood import Box, Message
+class Line(Message):
+    text: str
+class Understudy(Box):
+    def on_receive(self, message: Line | str):
+        return message
+"""
+_REHEARSED_ASKS = 30
 
-def run(mailbox_fd: int, leash: socket.socket, output_fd: int, source_dir: str) -> NoReturn:
+
+def run(mailbox_fd: int, leash: socket.socket, output_fd: int, source_dir: str, *, rehearse: bool) -> NoReturn:
     try:
         location.in_box = True
         _take_standard_streams(output_fd)
         stream: Stream[ToActor] = Stream(mailbox_fd, ToActor, MAX_MAILBOX_FRAME_BYTES)
         context = GuestContext(stream)
+        if rehearse:
+            _rehearse(source_dir)
         leash.send(b"i")
         if leash.recv(1):  # A template is frozen in this wait.
-            _reseed()
+            random.seed()  # OpenSSL needs no telling: it has not been used since the fork, and notices one.
             try:
                 finished = _live(context, source_dir)
             except BaseException as error:
@@ -41,6 +57,20 @@ def run(mailbox_fd: int, leash: socket.socket, output_fd: int, source_dir: str) 
             leash.send(b"d")
     finally:
         os._exit(1)  # Never return into the agent's code, and wait for none of the user's threads.
+
+
+def _rehearse(source_dir: str) -> None:
+    """Live a short life before the template freezes, so that no copy pays for first calls and for the fork's pages."""
+    ours, theirs = socket.socketpair()
+    with ours, theirs:
+        asks = [Deliver(None, encode("line"), True)] * _REHEARSED_ASKS
+        script = [Load({_PART: _PART_SOURCE}, "understudy", _PART, {}), Start("", "Understudy", encode(((), {})))]
+        theirs.sendall(b"".join(map(pack, [*script, *asks, Stop()])))
+        _live(GuestContext(Stream(ours.fileno(), ToActor, MAX_MAILBOX_FRAME_BYTES)), source_dir)
+    sys.path.remove(source_dir)
+    sys.path_importer_cache.pop(source_dir, None)
+    del sys.modules["understudy"]
+    shutil.rmtree(source_dir)
 
 
 def _reseed() -> None:
@@ -76,11 +106,11 @@ def _live(context: GuestContext, source_dir: str) -> Finished:
     cls = loader.find_class(module, start.qualname)
     runner = Runner(Binding(start.name, context), context)
     finished = runner.start(cls, *decode_arguments(cls, start.arguments))
+    idle, next_frame = runner.loop.idle, context.next_frame
     while finished is None:
-        delivery = runner.loop.idle(context.next_frame)
-        assert not isinstance(delivery, Load | Start | Result | Continue | Resume)
-        if not isinstance(delivery, Hold):
-            finished = runner.handle(delivery)
+        delivery = idle(next_frame)
+        if type(delivery) is not Hold:
+            finished = runner.handle(delivery)  # type: ignore[arg-type]  # The host sends no other frame now.
         elif resume := context.hold():
             _reseed()
             os.environ.update(resume.env)

@@ -71,7 +71,8 @@ class _Agent:
             else:
                 os.close(self._control.fd)
                 os.close(self._output)
-            actor_process.run(self._mailbox_fd, leash, self._actor_output, self._source_dir)
+            for_template = self._kernel is not None and not self._suspended
+            actor_process.run(self._mailbox_fd, leash, self._actor_output, self._source_dir, rehearse=for_template)
         leash.close()
         self._leash.recv(1)
         self._poller.watch(self._leash.fileno(), lambda: self._hear_actor())

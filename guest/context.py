@@ -24,9 +24,11 @@ class GuestContext:
 
     def __init__(self, stream: Stream[ToActor]) -> None:
         self._stream = stream
-        self._pid = os.getpid()
+        self._forked = False
+        os.register_at_fork(after_in_child=self._note_fork)
         self._ids = itertools.count()
-        self._changed = threading.Condition(threading.Lock())
+        self._lock = threading.Lock()
+        self._changed = threading.Condition(self._lock)
         self._calling = threading.RLock()
         self._open: dict[int, Future[bytes]] = {}
         self._held_back: deque[Call] = deque()
@@ -37,13 +39,14 @@ class GuestContext:
     def next_frame(self) -> ToActor:
         """The next frame that is not a call's result."""
         while True:
-            with self._changed:
+            with self._lock:
                 while self._reading and not self._for_main:
                     self._changed.wait()
                 if self._for_main:
                     return self._for_main.popleft()
                 self._reading = True
-            self._read_one(by_helper=False)
+            if (frame := self._read_one(False)) is not None:
+                return frame
 
     def hold(self) -> Resume | None:
         """Keep the link silent while the machine is copied. It returns twice: None here, and `Resume` in the copy."""
@@ -63,16 +66,17 @@ class GuestContext:
         self._stream.send(Ready())
 
     def done(self, done: Done) -> None:
-        self.leave_if_forked()
+        if self._forked:
+            self.leave_if_forked()
         self._stream.send(done)
 
     def leave_if_forked(self) -> None:
         """A copy made by `os.fork()` that returns from a hook must not answer in the actor's place."""
-        if os.getpid() != self._pid:
+        if self._forked:
             os._exit(0)
 
     def call(self, request: Request) -> Future[bytes]:
-        if os.getpid() != self._pid:
+        if self._forked:
             raise NotAllowed("only the actor's own process may use its refs, not one forked from it")
         call = Call(next(self._ids), request)
         answer: Future[bytes] = Future()
@@ -104,26 +108,30 @@ class GuestContext:
             with self._changed:
                 self._changed.wait_for(lambda: self._open and not self._reading)
                 self._reading = True
-            self._read_one(by_helper=True)
+            self._read_one(True)
 
-    def _read_one(self, *, by_helper: bool) -> None:
+    def _read_one(self, by_helper: bool) -> ToActor | None:
+        """Gives the frame only if it is for the main thread, and that is the reader."""
         try:
             frame = self._stream.receive()
         except EOFError:
             os._exit(1)  # The host is gone.
-        answer = None
-        with self._changed:
-            if isinstance(frame, Result):
-                answer = self._open.pop(frame.id)
-                if self._held_back:
-                    self._stream.send(self._held_back.popleft())
-            else:
-                self._for_main.append(frame)
+        with self._lock:
             self._reading = False
-            if by_helper or answer or self._open:
+            if by_helper or self._open:
                 self._changed.notify_all()
-        if answer and isinstance(frame, Result):
-            if isinstance(frame.outcome, bytes):
-                futures.resolve(answer, frame.outcome)
-            else:
-                futures.fail(answer, from_wire(frame.outcome))
+            if type(frame) is not Result:
+                if by_helper:
+                    self._for_main.append(frame)
+                return None if by_helper else frame
+            answer = self._open.pop(frame.id)
+            if self._held_back:
+                self._stream.send(self._held_back.popleft())
+        if isinstance(frame.outcome, bytes):
+            futures.resolve(answer, frame.outcome)
+        else:
+            futures.fail(answer, from_wire(frame.outcome))
+        return None
+
+    def _note_fork(self) -> None:
+        self._forked = True

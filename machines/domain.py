@@ -7,6 +7,11 @@ import msgspec
 
 _QEMU_NAMESPACE = "http://libvirt.org/schemas/domain/qemu/1.0"
 _KERNEL_ARGUMENTS = "console=ttyS0 quiet loglevel=1 panic=-1 reboot=t"
+# Emulation has no speculation to guard against and is no security boundary, and each of these guards is dear there.
+_EMULATED_ARGUMENTS = (
+    "nokaslr mitigations=off init_on_alloc=0 hardened_usercopy=off randomize_kstack_offset=off cryptomgr.notests"
+    " psi=0 audit=0 lsm=capability tsc=reliable"
+)
 
 
 class Domain(msgspec.Struct, frozen=True, kw_only=True):
@@ -43,7 +48,7 @@ def xml(domain: Domain, base: str, *, skip_cpu_queries: bool) -> str:
     _add(
         boot,
         "cmdline",
-        _KERNEL_ARGUMENTS + (f" tsc_early_khz={domain.tsc_khz} tsc=reliable" if domain.tsc_khz else ""),
+        _KERNEL_ARGUMENTS + (f" {_EMULATED_ARGUMENTS} tsc_early_khz={domain.tsc_khz}" if domain.tsc_khz else ""),
     )
     features = _add(root, "features")
     _add(features, "acpi")
@@ -51,8 +56,9 @@ def xml(domain: Domain, base: str, *, skip_cpu_queries: bool) -> str:
         _add(_add(features, "tcg"), "tb-cache", "64", unit="MiB")  # The default commits 1 GiB a VM.
         cpu = _add(root, "cpu", mode="custom", check="none")
         _add(cpu, "model", "qemu64")
-        # Without arat an idle guest ticks at 250 Hz. The rest make x86-64-v2, which wheels now assume.
-        for feature in ("arat", "popcnt", "ssse3", "sse4.1", "sse4.2"):
+        # Without arat an idle guest ticks at 250 Hz, and without rdrand a boot waits 2 s for entropy.
+        # The rest make x86-64-v2, which wheels now assume.
+        for feature in ("arat", "rdrand", "popcnt", "ssse3", "sse4.1", "sse4.2"):
             _add(cpu, "feature", policy="require", name=feature)
     else:
         _add(root, "cpu", mode="host-passthrough", check="none")

@@ -2,6 +2,7 @@
 
 import itertools
 import os
+import shutil
 import socket
 import subprocess
 import sys
@@ -43,7 +44,9 @@ class Keeper:
     def __init__(self, workspace: Workspace) -> None:
         account = hypervisor.qemu_account()
         # QEMU resolves the real path of its pid file, and must be able to reach that.
-        root = workspace.new_outside_folder("/run" if os.access("/run", os.W_OK) else "/tmp", "libvirt", 0o700)
+        self._root = root = workspace.new_outside_folder(
+            "/run" if os.access("/run", os.W_OK) else "/tmp", "libvirt", 0o700
+        )
         capabilities = workspace.base / "capabilities"
         capabilities.mkdir(exist_ok=True)
         for folder in (root, capabilities):
@@ -93,6 +96,10 @@ class Keeper:
         self._reader.join()
         with self._lock:
             self._socket.close()
+        shutil.rmtree(self._root, ignore_errors=True)  # Now, since another keeper may follow in the same workspace.
+        for link in self._errors.parent.glob("libvirt-*"):
+            if link.readlink() == self._root:
+                link.unlink()
 
     def _submit(self, work: Open | Work) -> Future[int]:
         order, answer = Order(next(self._ids), work), Future[int]()

@@ -73,10 +73,11 @@ def test_a_box_that_is_only_busy_is_not_restarted(vm_stage):
 
 
 def test_copies_of_one_template_have_their_own_randomness_and_hostname_and_the_right_time(vm_stage):
-    system = vm_stage.start(*(vm_stage.puppet(f"b{n}") for n in range(10)))
-    refs = [system.ref(f"b{n}") for n in range(10)]
-    values = [ref.ask("import random; os.urandom(8), random.random(), os.uname().nodename") for ref in refs]
-    assert [len(set(column)) for column in zip(*values, strict=True)] == [10, 10, 10]
+    system = vm_stage.start(*(vm_stage.puppet(f"b{n}") for n in range(4)))
+    refs = [system.ref(f"b{n}") for n in range(4)]
+    sources = ["os.urandom(8)", "random.random()", "ssl.RAND_bytes(8)", "os.uname().nodename"]
+    values = [ref.ask(f"import random, ssl; {', '.join(sources)}") for ref in refs]
+    assert [len(set(column)) for column in zip(*values, strict=True)] == [len(refs)] * len(sources)
     for ref in refs:
         before, guest, after = time.time(), ref.ask("time.time()"), time.time()
         assert before - 1 < guest < after + 1
@@ -112,3 +113,4 @@ def test_boxes_come_back_when_the_keeper_is_killed(vm_stage):
     with restart_of(system, "a"):
         os.kill(keeper.pid, signal.SIGKILL)
     assert system.ref("a").ask("'back'") == "back"
+    assert len(list(system._runtime.nursery.backend.workspace.path.glob("libvirt-*"))) == 1

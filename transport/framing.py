@@ -8,7 +8,9 @@ import msgspec
 from boxwood.transport.text import clip
 
 HEADER = struct.Struct("!I")
-_encoder = msgspec.msgpack.Encoder()
+# Bound once, since under emulation each lookup shows in the time of an ask.
+_HEADER_BYTES, _read_header, _write_header = HEADER.size, HEADER.unpack_from, HEADER.pack_into
+_encode_into = msgspec.msgpack.Encoder().encode_into
 
 F = TypeVar("F")
 
@@ -23,8 +25,8 @@ class ProtocolError(Exception):
 
 def pack(frame: Frame) -> bytearray:
     buffer = bytearray()
-    _encoder.encode_into(frame, buffer, HEADER.size)
-    HEADER.pack_into(buffer, 0, len(buffer) - HEADER.size)
+    _encode_into(frame, buffer, _HEADER_BYTES)
+    _write_header(buffer, 0, len(buffer) - _HEADER_BYTES)
     return buffer
 
 
@@ -34,25 +36,33 @@ class Unpacker(Generic[F]):
     def __init__(self, types: Any, max_frame_bytes: int) -> None:
         self._decoder: msgspec.msgpack.Decoder[F] = msgspec.msgpack.Decoder(types)
         self._max_frame_bytes = max_frame_bytes
-        self._buffer = bytearray()
+        self.buffer = bytearray()
 
     def feed(self, data: bytes | memoryview) -> None:
-        self._buffer += data
+        self.buffer += data
+
+    def whole(self, data: bytes) -> F | None:
+        """A quick way for the usual read, which is one small frame and no more. Any other is fed."""
+        size = len(data) - _HEADER_BYTES
+        if self.buffer or not 0 < size <= self._max_frame_bytes or _read_header(data)[0] != size:
+            self.buffer += data
+            return None
+        return self._decode(data[_HEADER_BYTES:])
 
     def clear(self) -> None:
-        self._buffer = bytearray()
+        self.buffer = bytearray()
 
     @property
     def missing(self) -> int:
         """How many more bytes the frame in progress is known to need."""
-        if len(self._buffer) < HEADER.size:
+        if len(self.buffer) < HEADER.size:
             return 0
-        size: int = HEADER.unpack_from(self._buffer)[0]
-        return HEADER.size + size - len(self._buffer)
+        size: int = HEADER.unpack_from(self.buffer)[0]
+        return HEADER.size + size - len(self.buffer)
 
     def pop(self) -> F | None:
         """The next whole frame, if there is one. Raises `ProtocolError`."""
-        buffer = self._buffer
+        buffer = self.buffer
         if len(buffer) < HEADER.size:
             return None
         (size,) = HEADER.unpack_from(buffer)
@@ -61,10 +71,13 @@ class Unpacker(Generic[F]):
         end = HEADER.size + size
         if len(buffer) < end:
             return None
-        try:
-            with memoryview(buffer) as whole, whole[HEADER.size : end] as body:
-                frame = self._decoder.decode(body)
-        except (msgspec.DecodeError, RecursionError, UnicodeDecodeError) as error:
-            raise ProtocolError(f"a frame cannot be decoded: {clip(str(error), 200)}") from None
+        with memoryview(buffer) as whole, whole[HEADER.size : end] as body:
+            frame = self._decode(body)
         del buffer[:end]
         return frame
+
+    def _decode(self, body: bytes | memoryview) -> F:
+        try:
+            return self._decoder.decode(body)
+        except (msgspec.DecodeError, RecursionError, UnicodeDecodeError) as error:
+            raise ProtocolError(f"a frame cannot be decoded: {clip(str(error), 200)}") from None

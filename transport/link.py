@@ -36,8 +36,8 @@ class Link(Generic[F]):
         self.peer_gone = False
         self._peer = b""
         self._unpacker: Unpacker[F] = Unpacker(types, max_frame_bytes)
-        self._unsent: deque[memoryview] = deque()
-        self._corked: deque[memoryview] | None = None
+        self._unsent: deque[bytes | bytearray | memoryview] = deque()
+        self._corked: deque[bytes | bytearray | memoryview] | None = None
         #: While there are any, call `flush` on a timer: `POLLOUT` is always true of this kind of socket.
         self.unsent_bytes = 0
         self.socket: zmq.Socket[bytes] = context.socket(zmq.STREAM)
@@ -61,6 +61,11 @@ class Link(Generic[F]):
 
     def write(self, packed: bytes | bytearray) -> None:
         """Like `send`, for a relay."""
+        if len(packed) <= _PIECE_BYTES and not self._unsent and self._corked is None:
+            self.unsent_bytes = len(packed)
+            self._unsent.append(packed)
+            self.flush()
+            return
         data = memoryview(packed)
         self.unsent_bytes += len(data)
         queue = self._unsent if self._corked is None else self._corked
@@ -94,7 +99,9 @@ class Link(Generic[F]):
 
     def receive(self) -> Iterator[F]:
         """The frames that have arrived, in a bounded amount of work. Raises `ProtocolError`."""
-        yield from iter(self._unpacker.pop, None)  # What was left when the caller last stopped early.
+        unpacker = self._unpacker
+        if unpacker.buffer:  # What was left when the caller last stopped early.
+            yield from iter(unpacker.pop, None)
         for _ in range(_QUEUED_READS):
             try:
                 peer = self.socket.recv(_DONTWAIT)
@@ -106,8 +113,10 @@ class Link(Generic[F]):
             if not data:
                 self.peer_gone = True
                 return
-            self._unpacker.feed(data)
-            yield from iter(self._unpacker.pop, None)
+            if (frame := unpacker.whole(data)) is not None:
+                yield frame
+            else:
+                yield from iter(unpacker.pop, None)
 
     def read(self) -> bytes:
         """In place of `receive`, for a relay: some of what has arrived, undecoded. Empty if nothing has."""

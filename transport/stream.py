@@ -24,14 +24,25 @@ class Stream(Generic[F]):
         self._sending = threading.Lock()
 
     def send(self, frame: Frame) -> None:
-        unsent = memoryview(pack(frame))
+        packed = pack(frame)
         with self._sending:
-            while unsent:
-                unsent = unsent[os.write(self.fd, unsent) :]
+            sent = os.write(self.fd, packed)
+            while sent < len(packed):
+                sent += os.write(self.fd, memoryview(packed)[sent:])
 
     def receive(self) -> F:
         """Wait for the next frame. Raises `EOFError` when the peer has gone."""
-        while (frame := self._unpacker.pop()) is None:
+        unpacker = self._unpacker
+        if not unpacker.buffer:
+            try:
+                frame = unpacker.whole(os.read(self.fd, _PAGE_BYTES))
+            except ConnectionResetError:
+                raise EOFError from None
+            if frame is not None:
+                return frame
+            if not unpacker.buffer:
+                raise EOFError
+        while (frame := unpacker.pop()) is None:
             self._read()
         return frame
 
