@@ -1,5 +1,6 @@
 """How the benchmarks print their results."""
 
+import math
 import os
 import platform
 import re
@@ -29,9 +30,11 @@ def show(what: str, seconds: list[float]) -> float:
     return median
 
 
-def judge(what: str, value: float, at_most: float) -> bool:
-    print(f"{what:58} {value:9.3f}   target: at most {at_most:g}   {'met' if value <= at_most else 'MISSED'}")
-    return value <= at_most
+def judge(what: str, value: float, at_most: float = math.inf, *, at_least: float = -math.inf) -> bool:
+    met = at_least <= value <= at_most
+    target = f"at most {at_most:g}" if at_most < math.inf else f"at least {at_least:g}"
+    print(f"{what:58} {value:9.3f}   target: {target}   {'met' if met else 'MISSED'}")
+    return met
 
 
 class PeakGrowth:

@@ -53,7 +53,7 @@ def node_cost_mib(history: History, folder: str, command: str) -> float:
 
 def main() -> bool:
     import psutil
-    from boxes import cold_boots
+    from contenders.boxes import cold_boots
     from reporting import describe_host, judge, show, timed
 
     logging.basicConfig(level=logging.ERROR)

@@ -1,4 +1,4 @@
-"""A nested tree of boxes under steady asks, tells and events, with faults to inflict on it and books that must balance."""
+"""A nested tree of boxes under steady asks, tells and events, with faults to inflict and books to balance."""
 
 import itertools
 import random
@@ -23,7 +23,7 @@ _PAUSE_SECONDS = 0.05
 
 
 class Books:
-    """Every tell and event must be handled, once and in order, or else be a dead letter. Only the open ones are kept."""
+    """Every tell and event must be handled, once and in order, or else be a dead letter. Only open ones are kept."""
 
     def __init__(self):
         self.counts = Counter()

@@ -1,0 +1,119 @@
+"""Boxwood's boxes, with every setting at its default but those that allow the restarts."""
+
+import functools
+import os
+import queue
+import subprocess
+import sys
+import time
+from pathlib import Path
+from unittest import mock
+
+from reporting import timed
+
+import boxwood
+from boxwood import Actor, Child, Pool, Supervisor
+from boxwood.machines import backend, vm
+from contenders import method
+from contenders.echo import Echo, Listener
+
+_EVENTS = 50
+# An ask that is sent just after the kill may go to the dead machine. Like Ray's, it is then tried again.
+_ONE_BOX = Supervisor("bench", [Child("echo", Echo, redeliver=1)], max_restarts=1000)
+
+
+class Counter(Actor):
+    def __init__(self, heard: queue.SimpleQueue) -> None:
+        self._heard = heard
+
+    def on_receive(self, message: str) -> None:
+        self._heard.put(message)
+
+
+def speed(isolation: str) -> method.Samples:
+    def ask_many(count: int) -> None:
+        for future in [box.submit(method.MESSAGE) for _ in range(count)]:
+            future.result()
+
+    with boxwood.start(_ONE_BOX, isolation=isolation) as system:
+        box = system.ref("echo")
+        time.sleep(method.REST_SECONDS)
+        return {"call": method.calls(lambda: box.ask(method.MESSAGE)), "rate": method.rates(ask_many)}
+
+
+def recovery(isolation: str) -> method.Samples:
+    memory = _idle_mib(isolation)
+    with boxwood.start(_ONE_BOX, isolation=isolation) as system:
+        seconds = method.restarts(lambda: system.status()["echo"].pid, lambda: system.ref("echo").ask(method.MESSAGE))
+    return {"restart": seconds, "memory": [memory]} | ({"turnover": [_turnover()]} if isolation == "vm" else {})
+
+
+def first_answer() -> method.Samples:
+    def run() -> float:
+        began = time.perf_counter()
+        with subprocess.Popen(command, stdout=subprocess.PIPE, stderr=subprocess.DEVNULL, text=True) as program:
+            assert any("answer: hello" in line for line in program.stdout)
+            seconds = time.perf_counter() - began
+            program.communicate()
+        return seconds
+
+    command = [sys.executable, "-m", "boxwood", "run", Path(__file__).with_name("first_answer.py")]
+    return {"run": [run() for _ in range(6)][1:], "cold boot": cold_boots(3)}
+
+
+def cold_boots(count: int) -> list[float]:
+    """A restart with each machine booted in place of restored, and no spare to compete with it."""
+    with (
+        mock.patch.object(vm.VmFactory, "make", functools.partialmethod(vm.VmFactory.make, cold=True)),
+        mock.patch.object(backend, "MAX_SPARES", 0),
+        boxwood.start(_ONE_BOX) as system,
+    ):
+        box = system.ref("echo")
+        return [timed(lambda: (box.kill(), box.ask(method.MESSAGE, timeout=120))) for _ in range(count)]
+
+
+def crowd(size: str) -> method.Samples:
+    names, heard = [f"echo{n}" for n in range(int(size))], queue.SimpleQueue()
+    audiences = [count for count in (5, 50) if count <= len(names)]
+    topics = [[f"to.{count}" for count in audiences if number < count] for number in range(len(names))]
+    boxes = [Child(name, Listener, args=[each]) for name, each in zip(names, topics, strict=True)]
+    began = time.perf_counter()
+    with boxwood.start(Supervisor("bench", [Child("counter", Counter, args=[heard]), *boxes])) as system:
+        answered = [system.ref(name).ask(name) for name in names] == names
+        samples = {"start": [time.perf_counter() - began], "answered": [len(names) * answered]}
+        samples["idle"] = [method.idle_cores()]
+        samples["memory"] = [method.private_mib(method.family())]
+
+        def publish(count: int) -> None:
+            system.publish(f"to.{count}", method.MESSAGE)
+            for _ in range(count):
+                heard.get(timeout=60)
+
+        for count in audiences:
+            samples[f"event to {count}"] = [timed(functools.partial(publish, count)) for _ in range(_EVENTS)]
+        assert not any(status.restarts for status in system.status().values())
+    return samples
+
+
+def _idle_mib(isolation: str) -> float:
+    """A box's processes, and its share of the program's growth."""
+    before = method.private_mib([os.getpid()])
+    tree = Supervisor("bench", [Child(f"echo{n}", Echo) for n in range(method.IDLERS)])
+    with boxwood.start(tree, isolation=isolation) as system:
+        boxes = [status for status in system.status().values() if status.pid]
+        for box in boxes:
+            system.ref(box.name).ask(method.MESSAGE)
+        time.sleep(method.SETTLE_SECONDS)
+        pids = [pid for box in boxes for pid in method.family(box.pid)]
+        return (method.private_mib([os.getpid(), *pids]) - before) / method.IDLERS
+
+
+def _turnover() -> float:
+    """Messages per second, when each gets a machine that has seen no other."""
+    with boxwood.start(Supervisor("bench", [Pool("echo", Echo, 2, max_messages=1)])) as system:
+
+        def turn_over(count: int) -> None:
+            assert all(reply == method.MESSAGE for _, reply in system.ref("echo").map([method.MESSAGE] * count))
+
+        turn_over(8)
+        return method.TURNOVERS / timed(lambda: turn_over(method.TURNOVERS))

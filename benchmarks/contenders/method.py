@@ -1,0 +1,72 @@
+"""How every contender is measured."""
+
+import os
+import signal
+import time
+from collections.abc import Callable, Iterable
+
+import psutil
+from reporting import timed
+
+Samples = dict[str, list[float]]
+
+MESSAGE = "hello"
+CALLS = 2_000
+QUEUED = 2_000
+KILLS = 11
+IDLERS = 10
+TURNOVERS = 60
+#: Between kills, so that each contender has its spare machine or worker ready.
+REST_SECONDS = 1.5
+SETTLE_SECONDS = 5
+IDLE_SECONDS = 20
+
+
+def calls(call: Callable[[], object]) -> list[float]:
+    for _ in range(CALLS // 4):
+        call()
+    return [timed(call) for _ in range(CALLS)]
+
+
+def rates(send_all_then_wait: Callable[[int], object]) -> list[float]:
+    return [QUEUED / timed(lambda: send_all_then_wait(QUEUED)) for _ in range(3)]
+
+
+def restarts(find_pid: Callable[[], int], call: Callable[[], object]) -> list[float]:
+    """From SIGKILL on the host's process to the next answer."""
+    seconds = []
+    for _ in range(KILLS):
+        pid = find_pid()
+        time.sleep(REST_SECONDS)
+        victims, began = family(pid), time.perf_counter()
+        for victim in reversed(victims):
+            os.kill(victim, signal.SIGKILL)
+        call()
+        seconds.append(time.perf_counter() - began)
+        assert find_pid() != pid
+    return seconds
+
+
+def private_mib(pids: Iterable[int]) -> float:
+    return sum(psutil.Process(pid).memory_full_info().uss for pid in pids) / 2**20
+
+
+def family(pid: int | None = None) -> list[int]:
+    """A process, or else this one, and all of its descendants."""
+    process = psutil.Process(pid)
+    return [process.pid, *(child.pid for child in process.children(recursive=True))]
+
+
+def cpu_seconds(pids: Iterable[int]) -> float:
+    """By each process's CPU clock, since the ticks in /proc miss short wake-ups."""
+    return sum(time.clock_gettime(~pid << 3 | 2) for pid in pids)  # The id that clock_getcpuclockid(3) gives.
+
+
+def idle_cores() -> float:
+    """How much of a core this process and its descendants use while nothing is asked of them."""
+
+    time.sleep(4 * SETTLE_SECONDS)  # QEMU's helper threads end after 10 s of idleness.
+    pids, began = family(), time.monotonic()
+    before = cpu_seconds(pids)
+    time.sleep(IDLE_SECONDS)
+    return (cpu_seconds(pids) - before) / (time.monotonic() - began)
