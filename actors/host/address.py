@@ -37,6 +37,8 @@ class Address:
         #: The latest incarnation, which may have ended.
         self.cell: Cell | None = None
         self.last_exit: Exit | None = None
+        #: The report of its last crash, as plain text with nothing that a terminal would act on.
+        self.crash_report: str | None = None
         #: When an incarnation that had started last ended, on the monotonic clock.
         self.down_since: float | None = None
         self.restarts = 0

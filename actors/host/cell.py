@@ -125,7 +125,9 @@ class Cell(ActionActor):
             self._log(logging.INFO, "stopped" if exit == Exit("shutdown") else f"stopped: {exit}")
         else:
             verb = "crashed" if self.started_at else "failed to start"
-            self._log(logging.WARNING, with_details(f"{verb}: {exit}", exit))
+            details = with_details(f"{verb}: {exit}", exit)
+            self.address.crash_report = f"{self.address.name} {details}"
+            self._log(logging.WARNING, details)
 
     def _log(self, level: int, text: str) -> None:
         name = self.address.name
