@@ -4,38 +4,42 @@ The public API is the names here, in `boxwood.testing`, and in those modules of 
 underscore. Every other module is private.
 """
 
-from boxwood.actors.access import Mount, Network, Secret
-from boxwood.actors.actor import Actor, Box
-from boxwood.actors.allow import Allow
-from boxwood.actors.box_ref import BoxRef
-from boxwood.actors.broker import Broker
-from boxwood.actors.errors import (
-    ActorCrashed,
-    AlreadyStarted,
-    AskTimeout,
-    BadMessage,
-    BoxwoodError,
-    Deadlock,
-    GaveUp,
-    MailboxFull,
-    NoSuchActor,
-    NotAllowed,
-    Rejected,
-    SnapshotFailed,
-    StartFailed,
-)
-from boxwood.actors.image import Image
-from boxwood.actors.json_log import JsonFormatter
-from boxwood.actors.machine import Machine
-from boxwood.actors.message import Message
-from boxwood.actors.process import ExecResult, Process
-from boxwood.actors.ref import Ref
-from boxwood.actors.snapshot import Snapshot
-from boxwood.supervisors.declarations import Backoff, Child, Pool, Supervisor
-from boxwood.supervisors.sandbox import sandbox
-from boxwood.supervisors.snapshots import Snapshots
-from boxwood.supervisors.system import System, start
-from boxwood.transport.exit import Exit
+from importlib import import_module as _import_module
+from typing import TYPE_CHECKING
+
+if TYPE_CHECKING:
+    from boxwood.actors.access import Mount, Network, Secret
+    from boxwood.actors.actor import Actor, Box
+    from boxwood.actors.allow import Allow
+    from boxwood.actors.box_ref import BoxRef
+    from boxwood.actors.broker import Broker
+    from boxwood.actors.errors import (
+        ActorCrashed,
+        AlreadyStarted,
+        AskTimeout,
+        BadMessage,
+        BoxwoodError,
+        Deadlock,
+        GaveUp,
+        MailboxFull,
+        NoSuchActor,
+        NotAllowed,
+        Rejected,
+        SnapshotFailed,
+        StartFailed,
+    )
+    from boxwood.actors.image import Image
+    from boxwood.actors.json_log import JsonFormatter
+    from boxwood.actors.machine import Machine
+    from boxwood.actors.message import Message
+    from boxwood.actors.process import ExecResult, Process
+    from boxwood.actors.ref import Ref
+    from boxwood.actors.snapshot import Snapshot
+    from boxwood.supervisors.declarations import Backoff, Child, Pool, Supervisor
+    from boxwood.supervisors.sandbox import sandbox
+    from boxwood.supervisors.snapshots import Snapshots
+    from boxwood.supervisors.system import System, start
+    from boxwood.transport.exit import Exit
 
 __all__ = [
     "Actor",
@@ -77,3 +81,40 @@ __all__ = [
     "sandbox",
     "start",
 ]
+
+# Each name is imported on first use, so that the command line starts quickly.
+_NAMES_BY_MODULE = {
+    "actors.access": "Mount Network Secret",
+    "actors.actor": "Actor Box",
+    "actors.allow": "Allow",
+    "actors.box_ref": "BoxRef",
+    "actors.broker": "Broker",
+    "actors.errors": (
+        "ActorCrashed AlreadyStarted AskTimeout BadMessage BoxwoodError Deadlock GaveUp "
+        "MailboxFull NoSuchActor NotAllowed Rejected SnapshotFailed StartFailed"
+    ),
+    "actors.image": "Image",
+    "actors.json_log": "JsonFormatter",
+    "actors.machine": "Machine",
+    "actors.message": "Message",
+    "actors.process": "ExecResult Process",
+    "actors.ref": "Ref",
+    "actors.snapshot": "Snapshot",
+    "supervisors.declarations": "Backoff Child Pool Supervisor",
+    "supervisors.sandbox": "sandbox",
+    "supervisors.snapshots": "Snapshots",
+    "supervisors.system": "System start",
+    "transport.exit": "Exit",
+}
+
+if not TYPE_CHECKING:  # A type checker would take any misspelt name for an answer of `__getattr__`.
+
+    def __getattr__(name: str) -> object:
+        for module, names in _NAMES_BY_MODULE.items():
+            if name in names.split():
+                value = globals()[name] = getattr(_import_module(f"{__name__}.{module}"), name)
+                return value
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+
+    def __dir__() -> list[str]:
+        return sorted({*globals(), *__all__})

@@ -5,7 +5,7 @@ from typing import Annotated
 
 import typer
 
-from boxwood import Snapshots
+import boxwood
 from boxwood.transport.text import printable
 
 app = typer.Typer(help="List the stored snapshots, or delete some.")
@@ -18,7 +18,7 @@ def show(context: typer.Context, state_dir: _StateDir = None) -> None:
     context.obj = state_dir
     if context.invoked_subcommand:
         return
-    snapshots = list(Snapshots(state_dir))
+    snapshots = list(boxwood.Snapshots(state_dir))
     print(f"{'id':16}  {'taken':16}  {'memory':>9}  box and image" if snapshots else "there are no snapshots")
     for each in snapshots:
         taken = f"{each.created.astimezone():%Y-%m-%d %H:%M}"
@@ -33,6 +33,6 @@ def delete(
 ) -> None:
     """Delete snapshots, and free the space that only they used."""
     try:
-        Snapshots(state_dir or context.obj).delete(*ids)
+        boxwood.Snapshots(state_dir or context.obj).delete(*ids)
     except ValueError as error:
         raise typer.BadParameter(str(error)) from None
