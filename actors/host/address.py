@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Literal
 
 from boxwood.actors.allow import Allow
 from boxwood.actors.host.box_output import OutputQuota
+from boxwood.actors.host.journal import Journal
 from boxwood.actors.host.mailbox import Letter, Mailbox
 from boxwood.transport.exit import Exit
 
@@ -51,6 +52,7 @@ class Address:
         #: Callers who wait for its next start.
         self.awaited: list[Future[Cell]] = []
         self.output_quota = OutputQuota()
+        self.journal = Journal()
         #: The ask that this actor's hook is waiting for, and whom it went to.
         self.blocked_on: tuple[Address, Letter] | None = None
 

@@ -95,7 +95,7 @@ class BoxCell(Worker):
         self._pongs_owed = 0
         self._may_say_booted = True
         self._missed_beats = 0
-        self._output = BoxOutput(self.address.name, self.address.output_quota)
+        self._output = BoxOutput(self.address.name, self.address.output_quota, self.address.journal)
         self._console = Console()
         # An orderly end is told on both links, in no set order: `Finished` says how, and `Exited`
         # comes after the last of the output.

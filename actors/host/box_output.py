@@ -3,7 +3,7 @@
 import logging
 import time
 
-from boxwood.actors.host.journal import Lines, log, log_output
+from boxwood.actors.host.journal import Journal, Lines, log, log_output
 from boxwood.transport.limits import MIB
 
 BURST_BYTES = 4 * MIB
@@ -31,7 +31,8 @@ class OutputQuota:
 
 
 class BoxOutput:
-    def __init__(self, name: str, quota: OutputQuota) -> None:
+    def __init__(self, name: str, quota: OutputQuota, journal: Journal) -> None:
+        self._journal = journal
         self._name = name
         self._quota = quota
         self._lines = Lines()
@@ -39,22 +40,23 @@ class BoxOutput:
 
     def feed(self, data: bytes) -> None:
         if self._quota.spend(len(data) + _COST_OF_A_LINE * data.count(b"\n")):
-            log_output(self._name, self._lines.feed(data))
+            self._log(self._lines.feed(data))
             return
         self._lines.feed(data[-_TAIL_BYTES:])  # Still the last lines, for its `Exit`.
         if not self._warned:
             self._warned = True
-            text = "%s prints more than its quota of %d MiB and then %d KiB a second; the excess is not logged"
-            log.log(
-                logging.WARNING,
-                text,
-                self._name,
-                BURST_BYTES // MIB,
-                BYTES_PER_SECOND // 1024,
-                extra={"actor": self._name},
+            text = (
+                f"prints more than its quota of {BURST_BYTES // MIB} MiB and then {BYTES_PER_SECOND // 1024} KiB "
+                "a second; the excess is not logged"
             )
+            self._journal.note(logging.WARNING, text)
+            log.warning("%s %s", self._name, text, extra={"actor": self._name})
 
     def finish(self) -> str:
         """Log an unfinished line, and give the last lines."""
-        log_output(self._name, self._lines.finish())
+        self._log(self._lines.finish())
         return self._lines.tail
+
+    def _log(self, lines: list[str]) -> None:
+        self._journal.add("output", lines)
+        log_output(self._name, lines)

@@ -133,4 +133,5 @@ class Cell(ActionActor):
         name = self.address.name
         if level == logging.INFO and name.startswith(RESERVED_PREFIX):
             level = logging.DEBUG
+        self.address.journal.note(level, text)
         log.log(level, "%s %s", name, text, extra={"actor": name})

@@ -3,12 +3,17 @@
 import logging
 import sys
 import textwrap
+import threading
+import time
 from collections import deque
+from typing import NamedTuple
 
 from boxwood.transport.exit import Exit
-from boxwood.transport.text import printable
+from boxwood.transport.text import clip, printable
 
 MAX_LINE_BYTES = 8_192
+MAX_KEPT_ENTRIES = 1_000
+MAX_KEPT_CHARS = 128_000
 _TAIL_LINES = 40
 
 log = logging.getLogger("boxwood")
@@ -33,6 +38,45 @@ def with_details(headline: str, exit: Exit) -> str:
     if not exit.traceback:
         return headline
     return headline + "\n" + textwrap.indent(printable(exit.traceback.rstrip()), "    ", lambda _: True)
+
+
+class Entry(NamedTuple):
+    #: Counts from 1, so that a reader can tell what it has missed.
+    number: int
+    time: float
+    #: "output" for a line that a box printed, or else the name of a level of `logging`, in lower case.
+    kind: str
+    text: str
+
+
+class Journal:
+    """The latest of one name's log. It is kept whatever `logging` is set to show, and never waits for a reader."""
+
+    def __init__(self) -> None:
+        self._entries: deque[Entry] = deque()
+        self._count = 0
+        self._chars = 0
+        self._lock = threading.Lock()
+
+    def note(self, level: int, text: str) -> None:
+        if level >= logging.INFO:
+            self.add(logging.getLevelName(level).lower(), [clip(text)])
+
+    def add(self, kind: str, texts: list[str]) -> None:
+        now, entries = time.time(), self._entries
+        with self._lock:
+            self._count += max(0, len(texts) - MAX_KEPT_ENTRIES)
+            for text in texts[-MAX_KEPT_ENTRIES:]:
+                self._count += 1
+                self._chars += len(text)
+                entries.append(Entry(self._count, now, kind, text))
+            while len(entries) > MAX_KEPT_ENTRIES or self._chars > MAX_KEPT_CHARS:
+                self._chars -= len(entries.popleft().text)
+
+    def after(self, number: int) -> list[Entry]:
+        """The text is as it came: whoever shows it makes it `printable`."""
+        with self._lock:
+            return list(self._entries)[number - self._count :] if number < self._count else []
 
 
 class Lines:
