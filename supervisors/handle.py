@@ -4,17 +4,19 @@ from __future__ import annotations
 
 from collections.abc import Callable
 from concurrent.futures import Future
-from typing import TypeVar
+from typing import TYPE_CHECKING, TypeVar
 
 from boxwood.actors import checks
 from boxwood.actors.errors import NoSuchActor
 from boxwood.actors.host.mailbox import Letter
 from boxwood.actors.ref import Ref
 from boxwood.supervisors.declarations import Declaration
-from boxwood.supervisors.runtime import Runtime
 from boxwood.supervisors.status import Status
 from boxwood.supervisors.supervisor_cell import SupervisorCell
 from boxwood.supervisors.top_cell import TOP
+
+if TYPE_CHECKING:
+    from boxwood.supervisors.runtime import Runtime
 
 T = TypeVar("T")
 

@@ -17,6 +17,8 @@ from boxwood.actors.host.checkpoints import Checkpoints
 from boxwood.actors.host.office import Office
 from boxwood.actors.host.session import Session
 from boxwood.machines import home
+from boxwood.supervisors.control import server
+from boxwood.supervisors.control.operations import Operations
 from boxwood.supervisors.copier import BoxCopier
 from boxwood.supervisors.declarations import Supervisor
 from boxwood.supervisors.nursery import Nursery, subtree
@@ -67,6 +69,7 @@ class Runtime:
                 self._servers.enter_context(metrics.serving(self.office, self._tree.name, *self._metrics_at))
             self.nursery.prepare(self._tree)
             self.nursery.reserve(self._tree)
+            self._servers.enter_context(server.serving(self._tree.name, Operations(self, self._top).carry_out))
             self._top.launch()
             if self._top.ready.result() is None:
                 return

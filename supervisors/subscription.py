@@ -47,6 +47,11 @@ class Subscription:
             raise NoSuchActor("the subscription has ended")
         return found
 
+    @property
+    def _is_overrun(self) -> bool:
+        """Has an event been dropped, because too many were unread?"""
+        return self._address.dead_letters > 0
+
     def close(self) -> None:
         """Take no more events. Those that have already come can still be read."""
         self._office.remove_listener(self._address)

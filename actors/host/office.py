@@ -196,8 +196,9 @@ class Office:
             futures.fail(letter.answer, error)
             return
         with self._lock:
-            # A program's subscription is in no tree, so its losses show in the broker's status.
-            (self.addresses[BROKER] if address.kind == "subscription" else address).dead_letters += 1
+            address.dead_letters += 1
+            if address.kind == "subscription":  # It is in no tree, so its losses show in the broker's status.
+                self.addresses[BROKER].dead_letters += 1
         delivery = letter.delivery
         topic = delivery.topic if isinstance(delivery, Published) else None
         log.debug("dead letter for %s: %s", address.name, error, extra={"actor": address.name})

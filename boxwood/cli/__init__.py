@@ -6,16 +6,17 @@ from typing import Annotated
 import typer
 
 from boxwood.actors.errors import BoxwoodError, GaveUp
-from boxwood.cli import desktop, history, images, sandboxes, snapshots, trees
+from boxwood.cli import desktop, history, images, live, sandboxes, snapshots, trees
 from boxwood.transport.text import printable
 
 app = typer.Typer(
     help="Supervised actors, each in its own virtual machine.",
     no_args_is_help=True,
-    add_completion=False,
+    rich_markup_mode=None,  # Importing Rich would double the time of `--help`.
     pretty_exceptions_enable=False,
 )
 app.add_typer(trees.app)
+app.add_typer(live.app)
 app.add_typer(sandboxes.app)
 app.add_typer(images.app, name="images")
 app.add_typer(snapshots.app, name="snapshots")
@@ -27,7 +28,7 @@ app.add_typer(desktop.app, name="desktop")
 def doctor(
     boot: Annotated[bool, typer.Option(help="Also build the default image if need be, and try a box.")] = False,
 ) -> None:
-    """Say what this host lacks for running VMs, and the command that installs it."""
+    """Say what this host lacks for VMs, and how to install it."""
     from boxwood.cli.doctor import examine
 
     raise typer.Exit(0 if examine(boot=boot) else 1)

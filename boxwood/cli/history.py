@@ -10,8 +10,8 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
-from boxwood import BoxwoodError, Machine, SnapshotFailed, StartFailed
-from boxwood.cli import private_socket
+from boxwood import BoxwoodError, SnapshotFailed, StartFailed
+from boxwood.supervisors.control import private_socket
 from boxwood.transport.limits import MIB
 from boxwood.transport.text import printable
 
@@ -38,6 +38,7 @@ def serve(
     folder: _Folder = None,
 ) -> None:
     """Serve the history on a unix socket, and begin it if need be."""
+    from boxwood import Machine
     from boxwood.agents.history import History
     from boxwood.cli import console_log, history_server
     from boxwood.supervisors.target import load_machine

@@ -1,12 +1,22 @@
 """`boxwood exec` and `boxwood shell`."""
 
+from __future__ import annotations
+
+import functools
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
-from typing import Annotated
+from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
 import boxwood
-from boxwood import Image, Machine, Mount, Network
+from boxwood.cli import completion
+from boxwood.cli.live import SystemOption
+
+if TYPE_CHECKING:
+    from boxwood import Machine, Mount
+    from boxwood.cli.terminal import Start
 
 app = typer.Typer()
 
@@ -21,10 +31,18 @@ _Allow = Annotated[list[str] | None, typer.Option(metavar="HOST", help="A host t
 _Env = Annotated[list[str] | None, typer.Option(metavar="NAME=VALUE", help="A variable to set. May be repeated.")]
 _Cwd = Annotated[str | None, typer.Option(help="The folder to start in.")]
 _User = Annotated[str | None, typer.Option(help="The user to run as.")]
+_Box = Annotated[
+    str | None,
+    typer.Option(
+        metavar="NAME", help="A box of a running system, and not a fresh VM.", autocompletion=completion.boxes
+    ),
+]
+_FOR_A_FRESH_VM = ("image", "apt", "pip", "memory_mib", "mount", "allow")
 
 
 @app.command("exec", context_settings={"allow_interspersed_args": False})
 def execute(
+    context: typer.Context,
     command: Annotated[list[str], typer.Argument(help="After --, the command and its arguments.")],
     image: _Image = None,
     apt: _Apt = None,
@@ -36,17 +54,24 @@ def execute(
     cwd: _Cwd = None,
     user: _User = None,
     timeout: Annotated[float | None, typer.Option(min=0.001, help="Seconds after which it is killed.")] = None,
+    box: _Box = None,
+    system: SystemOption = None,
 ) -> None:
-    """Run a command in a fresh VM, and exit with its status."""
+    """Run a command in a fresh VM or a running box.
+
+    Boxwood exits with the command's status.
+    """
     from boxwood.cli import terminal
 
-    with boxwood.sandbox(_machine(image, apt, pip, memory_mib, mount, allow, env)) as box:
-        status = terminal.run(box, command, cwd=cwd or None, user=user or None, timeout=timeout)
+    machine = _machine(image, apt, pip, memory_mib, mount, allow, env)
+    with _entered(context, machine, box, system) as start:
+        status = terminal.run(start, command, cwd=cwd or None, user=user or None, timeout=timeout)
     raise typer.Exit(status)
 
 
 @app.command()
 def shell(
+    context: typer.Context,
     image: _Image = None,
     apt: _Apt = None,
     pip: _Pip = None,
@@ -56,13 +81,42 @@ def shell(
     env: _Env = None,
     cwd: _Cwd = None,
     user: _User = None,
+    box: _Box = None,
+    system: SystemOption = None,
 ) -> None:
-    """Open a shell in a fresh VM, which is destroyed when you leave."""
+    """Open a shell in a fresh VM or a running box.
+
+    A fresh VM is destroyed when you leave.
+    """
     from boxwood.cli import terminal
 
-    with boxwood.sandbox(_machine(image, apt, pip, memory_mib, mount, allow, env)) as box:
-        status = terminal.shell(box, cwd=cwd or None, user=user or None)
+    machine = _machine(image, apt, pip, memory_mib, mount, allow, env)
+    with _entered(context, machine, box, system) as start:
+        status = terminal.shell(start, cwd=cwd or None, user=user or None)
     raise typer.Exit(status)
+
+
+@contextmanager
+def _entered(context: typer.Context, machine: Machine, box: str | None, system: str | None) -> Iterator[Start]:
+    from boxwood.actors.box_ref import start_command
+    from boxwood.cli.remote_job import RemoteJob
+    from boxwood.supervisors.control import client, protocol
+
+    if box is None:
+        if system is not None:
+            raise typer.BadParameter("--system needs --box, to say which of its boxes")
+        with boxwood.sandbox(machine) as fresh:
+            yield functools.partial(start_command, fresh)
+        return
+    for name in _FOR_A_FRESH_VM:
+        if (source := context.get_parameter_source(name)) and source.name != "DEFAULT":
+            raise typer.BadParameter(f"--{name.replace('_', '-')} is for a fresh VM, and cannot go with --box")
+    with client.choose(system).connect() as connection:
+
+        def start(command: list[str], env: dict[str, str] | None = None, **options: Any) -> RemoteJob:
+            return RemoteJob(connection, protocol.Exec(box, command, {**(machine.env or {}), **(env or {})}, **options))
+
+        yield start
 
 
 def _machine(
@@ -74,6 +128,8 @@ def _machine(
     allow: list[str] | None,
     env: list[str] | None,
 ) -> Machine:
+    from boxwood import Image, Machine, Network
+
     try:
         image = Image.oci(reference) if reference else Image.debian()
         image = image.apt(*apt) if apt else image
@@ -94,4 +150,4 @@ def _mount(text: str) -> Mount:
     host, _, guest = text.removesuffix(":rw").removesuffix(":ro").rpartition(":")
     if not host:
         raise ValueError(f"--mount takes HOST:GUEST or HOST:GUEST:rw, not {text!r}")
-    return Mount(Path(host), guest, read_only=not text.endswith(":rw"))
+    return boxwood.Mount(Path(host), guest, read_only=not text.endswith(":rw"))

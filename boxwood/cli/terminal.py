@@ -6,21 +6,24 @@ import signal
 import sys
 import termios
 import tty
+from collections.abc import Callable
 from contextlib import ExitStack
 from typing import BinaryIO
 
 from boxwood.actors import futures
-from boxwood.actors.box_ref import BoxRef, start_command
-from boxwood.actors.process import Process
+from boxwood.actors.process import Job, Process
 from boxwood.transport.text import printable
 
 _TIMED_OUT = 124  # As timeout(1) reports it.
 _SHELL = "command -v bash >/dev/null && exec bash; exec sh"
 
+#: `start_command`, with its box already chosen.
+Start = Callable[..., Job]
 
-def run(box: BoxRef, command: list[str], *, cwd: str | None, user: str | None, timeout: float | None) -> int:
+
+def run(start: Start, command: list[str], *, cwd: str | None, user: str | None, timeout: float | None) -> int:
     """A pipe or a file gets the command's bytes as they are. A terminal gets them as plain text."""
-    job = start_command(box, command, cwd=cwd, user=user, timeout=timeout)
+    job = start(command, cwd=cwd, user=user, timeout=timeout)
     decoders = {name: codecs.getincrementaldecoder("utf-8")("replace") for name in ("stdout", "stderr")}
     with Process(job, 0, _feed) as process:
         for name, data in process:
@@ -33,12 +36,12 @@ def run(box: BoxRef, command: list[str], *, cwd: str | None, user: str | None, t
     return _TIMED_OUT if result.timed_out else result.exit_code
 
 
-def shell(box: BoxRef, *, cwd: str | None, user: str | None) -> int:
+def shell(start: Start, *, cwd: str | None, user: str | None) -> int:
     """The guest controls the terminal for as long as this lasts, as the far end of ssh would."""
     if not (os.isatty(0) and os.isatty(1)):
-        return run(box, ["/bin/sh", "-c", _SHELL], cwd=cwd, user=user, timeout=None)
+        return run(start, ["/bin/sh", "-c", _SHELL], cwd=cwd, user=user, timeout=None)
     env = {"TERM": "xterm-256color" if "256color" in os.environ.get("TERM", "") else "xterm"}
-    job = start_command(box, _SHELL, env=env, cwd=cwd, user=user, terminal=termios.tcgetwinsize(1))
+    job = start(["/bin/sh", "-c", _SHELL], env=env, cwd=cwd, user=user, terminal=termios.tcgetwinsize(1))
     with ExitStack() as restore:
         restore.callback(termios.tcsetattr, 0, termios.TCSADRAIN, termios.tcgetattr(0))
         resize = signal.signal(

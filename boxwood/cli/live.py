@@ -1,0 +1,169 @@
+"""The commands that reach a running system through its control socket."""
+
+from __future__ import annotations
+
+import codecs
+import io
+import os
+import sys
+import time
+from typing import TYPE_CHECKING, Annotated, Any
+
+import msgspec
+import typer
+
+from boxwood.actors.errors import BoxwoodError
+from boxwood.cli import completion, listing
+from boxwood.supervisors.control import protocol
+
+if TYPE_CHECKING:
+    from boxwood.supervisors.control.client import Running
+
+app = typer.Typer()
+
+SystemOption = Annotated[
+    str | None,
+    typer.Option(
+        "--system",
+        "-s",
+        metavar="SYSTEM",
+        help="Its root's name, its process's id, or its own id. Needed when several are running.",
+        autocompletion=completion.systems,
+    ),
+]
+_Json = Annotated[bool, typer.Option("--json", help="Print JSON.")]
+_JsonLines = Annotated[bool, typer.Option("--json", help="Print a JSON object on each line.")]
+_Name = Annotated[str, typer.Argument(help="A name in the tree.", autocompletion=completion.names)]
+
+
+@app.command()
+def systems(json: _Json = False) -> None:
+    """List your running systems."""
+    from boxwood.supervisors.control import client
+
+    found = client.running()
+    if json:
+        _show(listing.as_json([{"id": s.id, "tree": s.tree, "pid": s.pid, "socket": str(s.path)} for s in found]))
+    elif found:
+        _show(listing.table({"ID": [s.id for s in found], "TREE": [s.tree or f"({s.trouble})" for s in found]}))
+    else:
+        _show("no system is running")
+
+
+@app.command()
+def ps(system: SystemOption = None, json: _Json = False) -> None:
+    """List the actors of a running system."""
+    rows = _chosen(system).call(protocol.Status())
+    _show(listing.as_json(rows) if json else listing.ps(rows))
+
+
+@app.command()
+def tree(system: SystemOption = None, json: _Json = False) -> None:
+    """Draw a running system's tree."""
+    rows = _chosen(system).call(protocol.Status(usage=json))
+    _show(listing.as_json(listing.nested(rows)) if json else listing.tree(rows))
+
+
+@app.command()
+def logs(
+    name: _Name,
+    follow: Annotated[bool, typer.Option("--follow", "-f", help="Go on until the system ends.")] = False,
+    last: Annotated[int | None, typer.Option("--last", "-n", min=0, help="Begin with only so many entries.")] = None,
+    system: SystemOption = None,
+    json: _JsonLines = False,
+) -> None:
+    """Show an actor's starts, crashes and output."""
+    expected = 1 if last is None else None
+    for entry in _chosen(system).stream(protocol.Logs(name, last=last, follow=follow)):
+        if expected and entry["number"] > expected:
+            print(f"boxwood: {entry['number'] - expected} entries are no longer kept", file=sys.stderr)
+        expected = entry["number"] + 1
+        _show(listing.as_json(entry) if json else listing.log_entry(entry))
+
+
+@app.command(context_settings={"ignore_unknown_options": True})  # A negative number is JSON too.
+def ask(
+    name: Annotated[str, typer.Argument(help="An actor, a box or a pool.", autocompletion=completion.recipients)],
+    message: Annotated[str, typer.Argument(metavar="JSON", help="The message, or - to read it from stdin.")],
+    timeout: Annotated[float, typer.Option(min=0, help="Seconds to wait for the reply.")] = 30,
+    system: SystemOption = None,
+    json: Annotated[bool, typer.Option("--json", hidden=True)] = True,
+) -> None:
+    """Send an actor a message, and print its reply as JSON."""
+    request = protocol.Ask(name, _parsed(message), timeout)
+    _show(listing.as_json(_chosen(system).call(request)))
+
+
+@app.command(context_settings={"ignore_unknown_options": True})
+def publish(
+    topic: Annotated[str, typer.Argument(help="The event's topic.")],
+    data: Annotated[str, typer.Argument(metavar="[JSON]", help="Its data, or - to read that from stdin.")] = "null",
+    system: SystemOption = None,
+) -> None:
+    """Publish an event in a running system."""
+    request = protocol.Publish(topic, _parsed(data))
+    _chosen(system).call(request)
+
+
+@app.command()
+def events(
+    pattern: Annotated[str, typer.Argument(help="A shell-style pattern of topics.")] = "*",
+    count: Annotated[int | None, typer.Option("--count", "-n", min=1, help="End after so many.")] = None,
+    system: SystemOption = None,
+    json: _JsonLines = False,
+) -> None:
+    """Print a running system's events as they come."""
+    chosen = _chosen(system)
+    stream = chosen.stream(protocol.Events(pattern))
+    next(stream)
+    print(listing.one_line(f"boxwood: listening to {chosen.tree} for {pattern}"), file=sys.stderr, flush=True)
+    for number, event in enumerate(stream, 1):
+        if json:
+            _show(listing.as_json({"time": time.time(), **event}))
+        else:
+            about = event["topic"] + (f" from {event['sender']}" if event["sender"] else "")
+            _show(f"{listing.clock(time.time())} {listing.one_line(about)}  {listing.as_json(event['data'])}")
+        if number == count:
+            return
+
+
+@app.command()
+def restart(name: _Name, system: SystemOption = None) -> None:
+    """Restart an actor, a pool or a supervisor.
+
+    It finishes the message in hand and keeps its mailbox. Its supervisor's budget is not charged.
+    """
+    _chosen(system).call(protocol.Restart(name))
+    _show(f"restarted {listing.one_line(name)}")
+
+
+@app.command()
+def stop(system: SystemOption = None) -> None:
+    """Stop a whole system in order, and wait for that."""
+    chosen = _chosen(system)
+    chosen.call(protocol.Stop())
+    _show(listing.one_line(f"stopped {chosen.tree}"))
+
+
+def _chosen(system: str | None) -> Running:
+    from boxwood.supervisors.control import client
+
+    return client.choose(system)
+
+
+def _parsed(text: str) -> Any:
+    source = sys.stdin.buffer.read(protocol.MAX_REQUEST_BYTES + 1) if text == "-" else os.fsencode(text)
+    if len(source) > protocol.MAX_REQUEST_BYTES:
+        raise BoxwoodError(f"a request may be at most {protocol.MAX_REQUEST_BYTES >> 20} MiB")
+    try:
+        return msgspec.json.decode(source.removeprefix(codecs.BOM_UTF8))
+    except (msgspec.DecodeError, RecursionError, UnicodeDecodeError) as error:
+        raise typer.BadParameter(
+            f"""{error}. A string needs its quotes, as in '"hello"'""", param_hint="JSON"
+        ) from None
+
+
+def _show(text: str) -> None:
+    if isinstance(sys.stdout, io.TextIOWrapper) and sys.stdout.errors != "backslashreplace":
+        sys.stdout.reconfigure(errors="backslashreplace")
+    print(text, flush=True)

@@ -1,0 +1,1 @@
+"""The control socket, through which the command line reaches a running system."""
