@@ -1,4 +1,4 @@
-"""Finds the tree or the machine that a command line names: `app.py`, `app.py:tree` or `package.module:tree`."""
+"""Finds the tree or the machine that a command line names: `tree.toml`, `app.py[:tree]` or `package.module:tree`."""
 
 import importlib
 import os
@@ -17,9 +17,13 @@ from boxwood.supervisors.declarations import Supervisor, walk
 
 def load_tree(target: str) -> Supervisor:
     """Raises `BoxwoodError`, with a message for the user."""
-    place, _, attribute = target.rpartition(":")
-    if not (place and attribute.isidentifier()) or os.path.isfile(target):
-        place, attribute = target, ""
+    place, attribute = _split(target)
+    if place.lower().endswith(".toml"):
+        from boxwood.supervisors.declaring.toml_tree import read_tree
+
+        if attribute:
+            raise BoxwoodError(f"{place} is one tree, so leave out :{attribute}")
+        return read_tree(place)
     module = import_place(place)
     trees = {name: value for name, value in vars(module).items() if isinstance(value, Supervisor)}
     if attribute or "tree" in trees:
@@ -38,6 +42,17 @@ def load_tree(target: str) -> Supervisor:
     raise BoxwoodError(f"{place} has no tree. Declare one at its top level: tree = Supervisor(name, [children])")
 
 
+def tree_file(target: str) -> Path:
+    """The file that a tree which has been loaded came from."""
+    place, _ = _split(target)
+    return Path(place if os.path.isfile(place) else str(sys.modules[place].__file__)).absolute()
+
+
+def _split(target: str) -> tuple[str, str]:
+    place, _, attribute = target.rpartition(":")
+    return (place, attribute) if place and attribute.isidentifier() and not os.path.isfile(target) else (target, "")
+
+
 def load_machine(target: str) -> Machine:
     """A `Machine`, or that of a `Box` class."""
     place, _, name = target.rpartition(":")
@@ -53,15 +68,17 @@ def load_machine(target: str) -> Machine:
     raise BoxwoodError(f"{target} is a {type(value).__name__}, not a Machine")
 
 
-def import_place(place: str) -> ModuleType:
-    path = Path(place).absolute()
+def import_place(place: str, folder: Path | None = None) -> ModuleType:
+    """A file or a module, as seen from `folder` or else from the working directory."""
+    folder = folder or Path.cwd()
+    path = folder / place
     is_file = path.is_file() or place.endswith(".py") or not re.fullmatch(r"\w+(\.\w+)*", place)
     if is_file and not path.is_file():
         raise BoxwoodError(f"{place} is a folder, not a file" if path.is_dir() else f"there is no file {place}")
-    sys.path.insert(0, str(path.parent if is_file else Path.cwd()))
+    sys.path.insert(0, str(path.parent if is_file else folder))
     try:
         return import_script(module_name(path), str(path)) if is_file else importlib.import_module(place)
-    except Exception as error:
+    except (Exception, SystemExit) as error:
         if not is_file and isinstance(error, ModuleNotFoundError) and f"{place}.".startswith(f"{error.name}."):
             raise BoxwoodError(f"there is no file or module named {place}") from None
         failure = crash.describe(error).as_exit()
