@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+import weakref
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Literal
@@ -26,6 +27,9 @@ from boxwood.transport.frames import Load, Resume, Start
 
 if TYPE_CHECKING:
     from boxwood.machines.snapshots.shelf import Shelf
+
+#: A bundle, its digest, and its bytecode.
+_Code = tuple[Load, str, dict[str, bytes]]
 
 
 @dataclass(frozen=True)
@@ -63,18 +67,15 @@ class Planner:
         self._isolation = isolation
         self._shelf = shelf
         # Source is read once, so a restart runs the same code as the start, whatever was edited since.
-        self._code: dict[object, tuple[Load, str, dict[str, bytes]]] = {}
+        self._latest: dict[object, _Code] = {}
+        self._by_class: weakref.WeakKeyDictionary[type, dict[object, _Code]] = weakref.WeakKeyDictionary()
 
     def declared(self, declaration: Child | Pool) -> Plan:
         """Raises `StartFailed`."""
         name, cls, machine = declaration.name, declaration.cls, machine_of(declaration)
         if self._isolation != "vm" and (machine.mounts or machine.secrets or machine.snapshot):
             raise StartFailed(f"{name} has mounts, secrets or a snapshot, which need a VM, not process isolation")
-        key = (cls.__module__, machine.source)
-        if key not in self._code:
-            code = source.bundle(cls, machine.source)
-            self._code[key] = (code, digest(code), bytecode.caches(code.files))
-        code, code_id, compiled = self._code[key]
+        code, code_id, compiled = self._code_of(cls, machine)
         offer = Offer(name, machine) if self._isolation == "vm" else None
         env = dict(offer.env if offer else machine.env or {})
         arguments = encode((declaration.args, declaration.kwargs))
@@ -84,20 +85,26 @@ class Planner:
         spec = Spec(_hardware(machine), load, digest(_hardware(machine), code_id, env, after_start))
         occupant = Occupant(f"{code.module}:{cls.__qualname__}", digest(arguments), code_id)
         plan = Plan(spec, offer, occupant, load, cls.__qualname__, arguments)
-        return self._from_snapshot(name, plan, str(machine.snapshot)) if machine.snapshot else plan
+        return self._from_snapshot(name, plan, machine) if machine.snapshot else plan
 
     def forget_code(self) -> None:
-        self._code.clear()
+        """Read the source again for a class that is new. One that has been planned keeps the code that it had."""
+        self._latest = {}
 
-    def _from_snapshot(self, name: str, plan: Plan, snapshot_id: str) -> Plan:
+    def _code_of(self, cls: type, machine: Machine) -> _Code:
+        key, latest, own = (cls.__module__, machine.source), self._latest, self._by_class.setdefault(cls, {})
+        if key not in own and key not in latest:
+            code = source.bundle(cls, machine.source)
+            latest[key] = (code, digest(code), bytecode.caches(code.files))
+        return own.get(key) or own.setdefault(key, latest[key])
+
+    def _from_snapshot(self, name: str, plan: Plan, machine: Machine) -> Plan:
+        snapshot_id = str(machine.snapshot)
         try:
             opened = self._shelf().open(snapshot_id)
         except SnapshotFailed as error:
             raise StartFailed(f"{name} cannot start: {error}") from error
-        settings = (_settings(each) for each in (plan.spec.hardware, _hardware(Machine()), opened.origin.hardware))
-        for declared, default, stored in zip(*settings, strict=True):
-            if declared not in (default, stored):
-                raise StartFailed(f"{name} is declared with {declared}, but the snapshot {snapshot_id} has {stored}")
+        check_fits_snapshot(name, machine, opened.origin.hardware)
         plan = plan.starting_from(opened.origin, opened.occupant, digest(plan.spec.id, snapshot_id))
         plan.warn_if_stale(name, snapshot_id)
         return plan
@@ -106,6 +113,13 @@ class Planner:
 def machine_of(declaration: Child | Pool) -> Machine:
     assert issubclass(declaration.cls, Box)
     return declaration.machine or declaration.cls.machine
+
+
+def check_fits_snapshot(name: str, machine: Machine, snapshots: Hardware) -> None:
+    settings = (_settings(each) for each in (_hardware(machine), _hardware(Machine()), snapshots))
+    for declared, default, stored in zip(*settings, strict=True):
+        if declared not in (default, stored):
+            raise StartFailed(f"{name} is declared with {declared}, but the snapshot {machine.snapshot} has {stored}")
 
 
 def _hardware(machine: Machine) -> Hardware:

@@ -1,6 +1,7 @@
 """Finds the source files that must travel to a guest for it to import a box's class."""
 
 import ast
+import functools
 import importlib.machinery
 import os
 import site
@@ -8,7 +9,9 @@ import sys
 import sysconfig
 import warnings
 from collections.abc import Iterator, Sequence
+from contextlib import suppress
 from pathlib import Path
+from types import ModuleType
 
 from boxwood.actors.errors import StartFailed
 from boxwood.actors.scripts import module_name
@@ -46,9 +49,44 @@ def bundle(cls: type, named: Sequence[str | os.PathLike[str]] | None) -> Load:
         if not given.exists():
             raise StartFailed(f"Machine(source=...) names {given}, which does not exist")
         given = Path(os.path.abspath(given))
-        for each in _python_files(given) if given.is_dir() else [given]:
+        for each in files_in(given):
             files.add(each, root if given.is_relative_to(root) else given.parent)
     return Load(files.contents, name, None if depth else path.name, {})
+
+
+def files_in(named: Path) -> list[Path]:
+    """What one of the paths in `Machine(source=...)` stands for."""
+    return list(_python_files(named)) if named.is_dir() else [named]
+
+
+def file_of(module: object) -> Path | None:
+    """A module's source file, if it is the user's own."""
+    # Not `getattr`, which would wake a module that imports lazily.
+    members = object.__getattribute__(module, "__dict__") if issubclass(type(module), ModuleType) else {}
+    origin, name = members.get("__file__"), str(members.get("__name__"))
+    if not isinstance(origin, str) or name.partition(".")[0] in _ALREADY_THERE or origin.endswith((".pyc", ".so")):
+        return None
+    path = Path(origin).absolute()
+    return None if _is_installed(path) else path
+
+
+def depended_on(module: ModuleType) -> set[Path]:
+    """Its file, and the local files that it imports, directly or not. Unlike a bundle, not the rest of a package."""
+    if (first := file_of(module)) is None:
+        return set()
+    own_root = first.parents[module.__name__.count(".") + (first.name == "__init__.py")]
+    found: set[Path] = set()
+    seen_names = set(_with_packages(module.__name__.split(".")[:-1]))
+    to_read = [(first, own_root), *(each for name in seen_names for each in _local_files(name, own_root, whole=False))]
+    while to_read:
+        path, root = to_read.pop()
+        if path not in found:
+            found.add(path)
+            with suppress(OSError):
+                for name in _imports(path.read_bytes(), path.relative_to(root)) - seen_names:
+                    seen_names.add(name)
+                    to_read += _local_files(name, own_root, whole=False)
+    return found
 
 
 class _Files:
@@ -81,19 +119,21 @@ class _Files:
             path, root = to_read.pop()
             if path not in seen_files:
                 seen_files.add(path)
-                for name in set(_imports(self.add(path, root), path.relative_to(root))) - seen_names:
+                for name in _imports(self.add(path, root), path.relative_to(root)) - seen_names:
                     seen_names.add(name)
                     to_read += _local_files(name, first_root)
 
 
-def _imports(source: bytes, path: Path) -> Iterator[str]:
+@functools.lru_cache(maxsize=1024)
+def _imports(source: bytes, path: Path) -> frozenset[str]:
     """Every module that the source may import, inside functions too, with the packages above each."""
     try:
         with warnings.catch_warnings():
             warnings.simplefilter("ignore")
             tree = ast.parse(source)
     except (SyntaxError, ValueError):
-        return  # It matters only if the guest imports this file, and then the guest will say so.
+        return frozenset()  # It matters only if the guest imports this file, and then the guest will say so.
+    found: set[str] = set()
     for node in ast.walk(tree):
         if isinstance(node, ast.Import):
             names = [alias.name.split(".") for alias in node.names]
@@ -106,10 +146,15 @@ def _imports(source: bytes, path: Path) -> Iterator[str]:
         else:
             continue
         for parts in names:
-            yield from (".".join(parts[: end + 1]) for end in range(len(parts)))
+            found.update(_with_packages(parts))
+    return frozenset(found)
 
 
-def _local_files(name: str, own_root: Path) -> list[tuple[Path, Path]]:
+def _with_packages(parts: Sequence[str]) -> Iterator[str]:
+    return (".".join(parts[: end + 1]) for end in range(len(parts)))
+
+
+def _local_files(name: str, own_root: Path, *, whole: bool = True) -> list[tuple[Path, Path]]:
     """The files of a module or package, with their root, unless it comes from an installed distribution."""
     top, *rest = name.split(".")
     if top in _ALREADY_THERE:
@@ -126,7 +171,7 @@ def _local_files(name: str, own_root: Path) -> list[tuple[Path, Path]]:
             continue
         target = place.joinpath(*rest)
         if (target / "__init__.py").is_file():
-            found += [(path, place.parent) for path in _python_files(target)]
+            found += [(path, place.parent) for path in (_python_files(target) if whole else [target / "__init__.py"])]
         elif (path := target.with_suffix(".py")).is_file() and (rest or place.suffix == ".py"):
             found.append((path, place.parent))
     return found
