@@ -205,6 +205,10 @@ def walk(declaration: Declaration) -> Iterator[Declaration]:
             yield from walk(child)
 
 
+def workers(declaration: Declaration) -> list[Child | Pool]:
+    return [each for each in walk(declaration) if not isinstance(each, Supervisor)]
+
+
 def _names(tree: Supervisor) -> Iterator[str]:
     for declaration in walk(tree):
         yield declaration.name

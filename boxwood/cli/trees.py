@@ -1,9 +1,12 @@
 """The commands that take a declared tree."""
 
 import enum
+import sys
 from typing import Annotated
 
 import typer
+
+from boxwood.transport.text import printable
 
 app = typer.Typer()
 
@@ -13,13 +16,18 @@ class _Isolation(enum.StrEnum):
     process = "process"
 
 
+_Target = Annotated[str, typer.Argument(help="tree.toml, app.py, app.py:tree or package.module:tree")]
+_IsolationOption = Annotated[
+    _Isolation, typer.Option(help="'process' runs boxes as plain child processes, which is no sandbox.")
+]
+_StateDir = Annotated[str | None, typer.Option(help="Where checkpoints and snapshots are kept.")]
+
+
 @app.command()
 def run(
-    target: Annotated[str, typer.Argument(help="app.py, app.py:tree or package.module:tree")],
-    isolation: Annotated[
-        _Isolation, typer.Option(help="'process' runs boxes as plain child processes, which is no sandbox.")
-    ] = _Isolation.vm,
-    state_dir: Annotated[str | None, typer.Option(help="Where checkpoints and snapshots are kept.")] = None,
+    target: _Target,
+    isolation: _IsolationOption = _Isolation.vm,
+    state_dir: _StateDir = None,
     cluster: Annotated[str | None, typer.Option(help="Place boxes on the Ray cluster at this address.")] = None,
 ) -> None:
     """Run a tree until it ends, or until SIGINT or SIGTERM."""
@@ -30,3 +38,19 @@ def run(
     tree = load_tree(target)
     console_log.install()
     raise typer.Exit(running.run(tree, isolation.value, state_dir, cluster))
+
+
+@app.command()
+def check(target: _Target, isolation: _IsolationOption = _Isolation.vm, state_dir: _StateDir = None) -> None:
+    """Say what would keep a tree from starting, without starting it."""
+    from boxwood.supervisors.declarations import workers
+    from boxwood.supervisors.declaring.check import Checker
+    from boxwood.supervisors.target import load_tree
+
+    tree = load_tree(target)
+    problems = Checker(isolation.value, state_dir).problems(tree)
+    for problem in problems:
+        print(printable(f"boxwood: {target}: {problem}"), file=sys.stderr)
+    if problems:
+        raise typer.Exit(1)
+    print(printable(f"{target} is ready to run: {', '.join(each.name for each in workers(tree)) or 'no children'}"))
