@@ -1,6 +1,7 @@
 """The commands that take a declared tree."""
 
 import enum
+import functools
 import sys
 from typing import Annotated
 
@@ -29,15 +30,25 @@ def run(
     isolation: _IsolationOption = _Isolation.vm,
     state_dir: _StateDir = None,
     cluster: Annotated[str | None, typer.Option(help="Place boxes on the Ray cluster at this address.")] = None,
+    reload: Annotated[bool, typer.Option("--reload", help="Restart the actors whose source is edited.")] = False,
 ) -> None:
     """Run a tree until it ends, or until SIGINT or SIGTERM."""
-    from boxwood.cli import console_log
+    from boxwood.cli import console_log, systemd
     from boxwood.supervisors import run as running
-    from boxwood.supervisors.target import load_tree
+    from boxwood.supervisors.system import start
+    from boxwood.supervisors.target import load_tree, tree_file
 
+    notifier = systemd.Notifier()
     tree = load_tree(target)
     console_log.install()
-    raise typer.Exit(running.run(tree, isolation.value, state_dir, cluster))
+    attend = None
+    if reload:
+        from boxwood.supervisors.declaring.check import Checker
+        from boxwood.supervisors.declaring.reloader import Reloader
+
+        attend = Reloader(tree, tree_file(target), lambda: Checker(isolation.value, state_dir)).attend
+    begin = functools.partial(start, tree, isolation=isolation.value, state_dir=state_dir, cluster=cluster)
+    raise typer.Exit(running.run(begin, notifier.send, attend))
 
 
 @app.command()
