@@ -230,7 +230,10 @@ class ParentCell(Cell):
             # During the wait it may have been started, stopped or deleted by hand.
             if each.cell or each.address.mailbox.closed:
                 continue
-            if failure := (yield from self.start_slot(each)):
+            failure = yield from self.start_slot(each)
+            if failure and each.address.cell and each.address.cell.replaced:  # As when a reload is undone.
+                failure = yield from self.start_slot(each)
+            if failure:
                 slot.restarting, each.restarting = None, group[position:]
                 retry = self._retry(each, each.restarting, failure, failed_starts + 1)
                 self._queue(each, retry)  # Behind waiting commands, so that one of them can end the loop.
