@@ -1,12 +1,16 @@
-"""`boxwood run` over time: reloading, and what it tells systemd."""
+"""`boxwood run` over time: reloading, and what it tells systemd, a log collector and Prometheus."""
 
 import json
 import os
 import signal
 import socket
+import urllib.request
 from contextlib import contextmanager
 
 import pytest
+from typer.testing import CliRunner
+
+from boxwood.cli import app
 
 from support import programs
 from support.programs import BOXWOOD
@@ -47,7 +51,7 @@ class Worker({base}):
 TREE = """
     name = "t"
     strategy = "one_for_all"
-    max_restarts = {max_restarts}
+    max_restarts = 0
     children = [{{ name = "driver", cls = "driver.py:Driver" }}, {children}]
 """
 
@@ -72,8 +76,8 @@ class Program:
 
 
 @contextmanager
-def reloading(folder, children, isolation, max_restarts=0):
-    files = {"driver.py": DRIVER, "tree.toml": TREE.format(children=children, max_restarts=max_restarts)}
+def reloading(folder, children, isolation):
+    files = {"driver.py": DRIVER, "tree.toml": TREE.format(children=children)}
     files |= {"pkg/host.py": WORKER.format(base="Actor"), "pkg/box.py": WORKER.format(base="Box")}
     files |= {
         "pkg/__init__.py": "",
@@ -129,16 +133,21 @@ def test_an_edit_that_cannot_run_is_reported_and_the_old_code_runs_on(tmp_path):
             assert complaint in program.until("cannot reload")
         assert program.evaluate("[ask('host'), sys.modules['pkg'].words.WORD]") == [1, 1]
 
+        program.save("pkg/host.py", good + "    def on_start(self): 1 / 0")
+        program.until("host does not start with the new code")
+        program.until("host restarted")
+        assert program.evaluate("ask('host')") == 1
+
         program.save("tree.toml", "")
         program.until("tree.toml changed: what it declares")
         program.save("pkg/host.py", good)
         program.restarted("host")
-        assert program.evaluate("[ask('host'), system.status()['host'].restarts]") == [2, 1]
+        assert program.evaluate("[ask('host'), system.status()['host'].restarts]") == [2, 2]
 
 
 @pytest.mark.vm
 def test_a_box_gets_its_new_code_and_goes_back_to_the_old_if_that_does_not_start(tmp_path):
-    with reloading(tmp_path, '{ name = "box", cls = "pkg.box:Worker" }', "vm", max_restarts=1) as program:
+    with reloading(tmp_path, '{ name = "box", cls = "pkg.box:Worker" }', "vm") as program:
         program.save("pkg/words.py", "WORD = 2")
         program.restarted("box")
         program.save("pkg/box.py", "import rich" + WORKER.format(base="Box"))
@@ -151,6 +160,14 @@ def test_a_box_gets_its_new_code_and_goes_back_to_the_old_if_that_does_not_start
         program.until("box does not start with the new code")
         program.until("box restarted")
         assert program.evaluate("ask('box')") == 2
+
+
+def test_an_edit_is_still_seen_when_the_folders_cannot_be_watched(tmp_path):
+    programs.write(tmp_path / "watchfiles.py", "def watch(*_, **__): raise OSError('OS file watch limit reached')")
+    with reloading(tmp_path, '{ name = "host", cls = "pkg.host:Worker" }', "process") as program:
+        program.save("pkg/words.py", "WORD = 2")
+        program.restarted("host")
+        assert program.evaluate("[ask('host'), hasattr(sys.modules['watchfiles'], 'awatch')]") == [2, False]
 
 
 def test_reloading_without_its_extra_names_the_package(tmp_path):
@@ -198,3 +215,32 @@ def test_a_notify_socket_that_is_gone_is_only_a_warning(tmp_path):
         programs.read_until(program, "cannot send READY=1")
         program.terminate()
         assert program.wait(60) == 143
+
+
+def test_a_service_logs_only_json_and_serves_its_metrics(tmp_path):
+    source = """
+        from boxwood import *
+
+        class Loud(Box):
+            def on_ready(self):
+                print('\\x1b[2J"hello"')
+    """
+    programs.write(tmp_path / "loud.py", source)
+    tree = programs.write(tmp_path / "tree.toml", 'name = "t"\nchildren = [{ name = "größe", cls = "loud.py:Loud" }]')
+    with programs.running(*BOXWOOD, "run", tree, "--log-json", "--metrics", "0", "--isolation", "process") as program:
+        records = []
+        while not records or records[-1]["logger"] != "boxwood.output":
+            records.append(json.loads(program.stdout.readline()))
+        assert records[-1]["actor"] == "größe"
+        assert records[-1]["message"].endswith(r'\x1b[2J"hello"')
+        url = next(each["message"].split()[-1] for each in records if each["message"].startswith("metrics are at"))
+        with urllib.request.build_opener(urllib.request.ProxyHandler({})).open(url) as page:
+            assert '"größe"' in page.read().decode()
+        program.terminate()
+        assert {json.loads(line)["level"] for line in program.stdout} <= {"INFO"}
+        assert program.wait(60) == 143
+
+
+def test_a_wrong_address_for_metrics_is_a_usage_error():
+    result = CliRunner().invoke(app, ["run", "tree.toml", "--metrics", "http://x"], catch_exceptions=False)
+    assert (result.exit_code, "HOST:PORT" in result.output) == (2, True)

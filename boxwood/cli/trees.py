@@ -24,6 +24,17 @@ _IsolationOption = Annotated[
 _StateDir = Annotated[str | None, typer.Option(help="Where checkpoints and snapshots are kept.")]
 
 
+def _endpoint(text: str | None) -> str | None:
+    if text is not None:
+        from boxwood.supervisors.observing.metrics import endpoint
+
+        try:
+            endpoint(text)
+        except ValueError as error:
+            raise typer.BadParameter(str(error)) from None
+    return text
+
+
 @app.command()
 def run(
     target: _Target,
@@ -31,6 +42,10 @@ def run(
     state_dir: _StateDir = None,
     cluster: Annotated[str | None, typer.Option(help="Place boxes on the Ray cluster at this address.")] = None,
     reload: Annotated[bool, typer.Option("--reload", help="Restart the actors whose source is edited.")] = False,
+    log_json: Annotated[bool, typer.Option("--log-json", help="Write the log as one JSON object to a line.")] = False,
+    metrics: Annotated[
+        str | None, typer.Option(metavar="[HOST:]PORT", callback=_endpoint, help="Serve metrics for Prometheus there.")
+    ] = None,
 ) -> None:
     """Run a tree until it ends, or until SIGINT or SIGTERM."""
     from boxwood.cli import console_log, systemd
@@ -40,14 +55,16 @@ def run(
 
     notifier = systemd.Notifier()
     tree = load_tree(target)
-    console_log.install()
+    console_log.install(json=log_json)
     attend = None
     if reload:
         from boxwood.supervisors.declaring.check import Checker
         from boxwood.supervisors.declaring.reloader import Reloader
 
         attend = Reloader(tree, tree_file(target), lambda: Checker(isolation.value, state_dir)).attend
-    begin = functools.partial(start, tree, isolation=isolation.value, state_dir=state_dir, cluster=cluster)
+    begin = functools.partial(
+        start, tree, isolation=isolation.value, state_dir=state_dir, cluster=cluster, metrics=metrics
+    )
     raise typer.Exit(running.run(begin, notifier.send, attend))
 
 

@@ -5,7 +5,7 @@ import functools
 import os
 import sys
 import threading
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 
 from boxwood.actors import crash
@@ -54,17 +54,23 @@ class Reloader:
         system._runtime.finished.add_done_callback(lambda _: ended.set())
         while not ended.is_set():
             folders = self._folders()
-            for _ in self._watch(
+            for _ in self._prompts(folders, ended):
+                self._look(nursery)
+                if self._folders() != folders:
+                    break
+
+    def _prompts(self, folders: set[Path], ended: threading.Event) -> Iterator[object]:
+        try:
+            yield from self._watch(
                 *folders,
                 watch_filter=lambda _, path: path.endswith(".py") or Path(path) in self._seen,
                 recursive=False,
                 stop_event=ended,
                 rust_timeout=_LOOK_MILLISECONDS,
                 yield_on_timeout=True,
-            ):
-                self._look(nursery)
-                if self._folders() != folders:
-                    break
+            )
+        except (OSError, RuntimeError):  # A folder has just gone, or the user has no inotify watches left.
+            yield ended.wait(_LOOK_MILLISECONDS / 1000)
 
     def _folders(self) -> set[Path]:
         return {path.parent for path in self._seen if path.parent.is_dir()}
@@ -160,6 +166,7 @@ def _replace(office: Office, address: Address, go_back: Callable[[], None]) -> N
             office.watch(address, judge)
         elif address.cell and address.cell.started_at is None and not is_clean(exit):
             go_back()
+            address.cell.replaced = True  # So that next start is free, and its siblings are left alone.
 
     if cell and not address.mailbox.closed:
         office.watch(address, judge)

@@ -1,4 +1,4 @@
-"""Reads a tree from TOML. docs/deploying.md describes the format.
+"""Reads a tree from TOML. docs/toml.md describes the format.
 
 The keys and their types are read from the declarations' own signatures, so a new option needs no change here.
 """
