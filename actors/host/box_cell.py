@@ -21,11 +21,11 @@ from boxwood.actors.host.box_output import BoxOutput
 from boxwood.actors.host.capture import Capture
 from boxwood.actors.host.console import Console
 from boxwood.actors.host.guest_jobs import GuestJobs, Services
+from boxwood.actors.host.heartbeat import PATIENCE_SECONDS, SILENCE, Heartbeat
 from boxwood.actors.host.office import Office
 from boxwood.actors.host.polling_inbox import PollingInbox
 from boxwood.actors.host.pykka_runtime import Action, Inbox
 from boxwood.actors.host.session import Session
-from boxwood.actors.host.timers import Timer
 from boxwood.actors.host.worker import Terms, Worker
 from boxwood.transport.control import (
     Ack,
@@ -35,7 +35,6 @@ from boxwood.transport.control import (
     Ended,
     Exited,
     Output,
-    Ping,
     Pong,
     Proceed,
     Suspended,
@@ -43,10 +42,6 @@ from boxwood.transport.control import (
 from boxwood.transport.exit import Exit
 from boxwood.transport.frames import Call, Done, Finished, FromActor, Held, Ready, Resume, Start, Stop
 from boxwood.transport.framing import Frame, ProtocolError
-
-HEARTBEAT_SECONDS = 1.0
-# Counted in beats, not on the clock: a host that was suspended has not missed any.
-MISSED_BEATS = 5
 
 _RETRY_SEND_SECONDS = 0.005
 
@@ -76,7 +71,6 @@ class BoxCell(Worker):
         self._inbox = PollingInbox()
         super().__init__(office, address, terms)
         self._retrying = False
-        self._next_beat: Timer | None = None
         self._capture: Capture | None = None
         self._restoring: Future[None] | None = None
         self._expect(launch(), opening)
@@ -92,9 +86,14 @@ class BoxCell(Worker):
         send = self._while_current(self._send)
         self._calls = BoxCalls(self.session, self.post, send, lambda: self._machine.mailbox.unsent_bytes)
         self._paused = False
-        self._pongs_owed = 0
         self._may_say_booted = True
-        self._missed_beats = 0
+        self._heartbeat = Heartbeat(
+            self.office.timers,
+            self.post,
+            self._send_control,
+            self._read_control,
+            lambda: self._conclude(self._finished or SILENCE),
+        )
         self._output = BoxOutput(self.address.name, self.address.output_quota, self.address.journal)
         self._console = Console()
         # An orderly end is told on both links, in no set order: `Finished` says how, and `Exited`
@@ -131,7 +130,8 @@ class BoxCell(Worker):
         """An errand: copy the machine."""
 
         def conclude(captured: Future[Origin]) -> None:
-            self._capture, self._missed_beats = None, 0
+            self._capture = None
+            self._heartbeat.start()
             futures.forward(captured, answer, lambda origin: (origin, self._opening.occupant))
             self._end_errand()
 
@@ -149,6 +149,7 @@ class BoxCell(Worker):
         old = self._machine
         for source in (old.mailbox.socket, old.control.socket, old.console.fileno()):
             self._inbox.unwatch(source)
+        self._heartbeat.stop()
         self._output.finish()
         self.session.revoke()
         self.session = Session(self.office, self)
@@ -171,14 +172,13 @@ class BoxCell(Worker):
             self._conclude(Exit("protocol", 1, str(error)))
 
     def release(self, exit: Exit) -> None:
+        self._heartbeat.stop()
         if self._jobs:
             self._jobs.close(exit)
         super().release(exit)
 
     def on_last(self) -> None:
         self._inbox.close()
-        if self._next_beat:
-            self._next_beat.cancel()
         discard(self._launching)
 
     def _attach(self) -> None:
@@ -192,7 +192,7 @@ class BoxCell(Worker):
         self._inbox.watch(machine.control.socket, self._read_control)
         self._inbox.watch(machine.console.fileno(), self._read_console)
         self.time_start()
-        self._beat()
+        self._heartbeat.start()
         if (services := self._opening.services) is None:
             self._send(self._opening.frame)
             return
@@ -246,24 +246,6 @@ class BoxCell(Worker):
         self._machine.control.flush()
         self._retry_later()
 
-    def _beat(self) -> None:
-        if self._next_beat:
-            self._next_beat.cancel()
-        self._next_beat = self.office.timers.after(HEARTBEAT_SECONDS, lambda: self.post(self._beat))
-        if self._capture and self._capture.silences_heartbeat:
-            return
-        if self._missed_beats:
-            self._read_control()
-        if self.exit:
-            return
-        if self._missed_beats >= MISSED_BEATS:
-            silence = f"its machine gave no heartbeat for {MISSED_BEATS * HEARTBEAT_SECONDS:g} s"
-            self._conclude(self._finished or Exit("unresponsive", 1, silence))
-            return
-        self._missed_beats += 1
-        self._pongs_owed += 1
-        self._send_control(Ping(time.time_ns()))
-
     def _read_mailbox(self) -> None:
         for frame in self._machine.mailbox.receive():
             self._obey(frame)
@@ -291,6 +273,7 @@ class BoxCell(Worker):
             case Ready() if self._awaiting_ready:
                 self._hear_ready()
             case Held() if self._capture and self._capture.awaited == frame:
+                self._heartbeat.stop()  # The agent is about to be suspended.
                 self._capture.advance()
                 self._retry_later()
             case Finished() if not self._finished:
@@ -304,14 +287,14 @@ class BoxCell(Worker):
 
     def _read_control(self) -> None:
         for frame in self._machine.control.receive():
-            self._missed_beats = 0
+            self._heartbeat.hear()
             match frame:
                 case Output():
                     self._output.feed(frame.data)
                 case Data() | Ack() | Ended() | Connected() if self._jobs:
                     self._jobs.receive(frame)
-                case Pong() if self._pongs_owed:
-                    self._pongs_owed -= 1
+                case Pong() if self._heartbeat.accept_pong():
+                    pass
                 case Suspended() if self._capture and self._capture.awaited == frame:
                     self._capture.advance()
                 case Booted() if self._may_say_booted:
@@ -345,8 +328,7 @@ class BoxCell(Worker):
 
     def _expect_last_word(self, otherwise: Exit) -> None:
         self.stopping = True
-        wait = MISSED_BEATS * HEARTBEAT_SECONDS
-        self.office.timers.after(wait, lambda: self.kill(self._finished or otherwise))
+        self.office.timers.after(PATIENCE_SECONDS, lambda: self.kill(self._finished or otherwise))
 
     def _read_console(self) -> None:
         if not self._console.read(self._machine.console):

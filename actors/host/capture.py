@@ -34,10 +34,6 @@ class Capture:
         machine.mailbox.send(Hold())
         machine.mailbox.cork()
 
-    @property
-    def silences_heartbeat(self) -> bool:
-        return self.awaited != Held()
-
     def advance(self) -> None:
         if self.awaited == Held():
             self.awaited = Suspended()
