@@ -2,6 +2,7 @@
 
 import itertools
 import os
+import select
 import shutil
 import socket
 import subprocess
@@ -22,6 +23,8 @@ from boxwood.transport.stream import Stream
 
 _PATIENCE_SECONDS = 120
 _SLOWEST_BYTES_PER_SECOND = 5_000_000
+
+_numbers = itertools.count(1)
 
 
 def import_path() -> str:
@@ -69,7 +72,9 @@ class Keeper:
                 },
                 start_new_session=True,
             )
-        self.alive = True
+        #: How each of its boxes is told of its end, in words that no other keeper shares.
+        self.obituary = f"the keeper process, which holds libvirt, has ended (keeper {next(_numbers)} of this program)"
+        self._ended = False
         self._stream: Stream[Answer] = Stream(self._socket.fileno(), Answer, MAX_CONTROL_FRAME_BYTES)
         self._ids = itertools.count()
         self._lock = threading.Lock()
@@ -77,6 +82,16 @@ class Keeper:
         self._reader = threading.Thread(target=self._read, name="boxwood-keeper", daemon=True)
         self._reader.start()
         self._opened = self._submit(Open(str(root), workspace.relative(capabilities), account))
+
+    @property
+    def alive(self) -> bool:
+        """False before the first of its QEMUs is killed for its death, however late the reader wakes."""
+        with self._lock:
+            if self._ended:
+                return False
+            poller = select.poll()
+            poller.register(self._socket, select.POLLRDHUP)
+            return not poller.poll(0)
 
     def do(self, work: Work, bytes_to_write: int = 0) -> int:
         """Raises `StartFailed`."""
@@ -104,7 +119,7 @@ class Keeper:
     def _submit(self, work: Open | Work) -> Future[int]:
         order, answer = Order(next(self._ids), work), Future[int]()
         with self._lock:
-            if not self.alive:
+            if self._ended:
                 return futures.failed(self._death())
             self._open[order.id] = answer
             with suppress(OSError):  # The reader is about to find that the keeper has gone.
@@ -121,7 +136,7 @@ class Keeper:
                 else:
                     future.set_exception(StartFailed(f"libvirt: {answer.error}"))
         with self._lock:
-            self.alive = False
+            self._ended = True
         for future in self._open.values():
             future.set_exception(self._death())
 

@@ -44,6 +44,8 @@ def main(parent: int, command: list[str]) -> int:
     ctypes.CDLL(None).prctl(_PR_SET_CHILD_SUBREAPER, 1, 0, 0, 0)
     signal.pthread_sigmask(signal.SIG_BLOCK, _SIGNALS)
     tether = _Tether(command)
+    # So that the parent sees the command's end of a socket close, before any descendant is killed.
+    os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
     import psutil  # Only now, so that the command does not wait for it.
 
     while tether.reap(_LOOK_AT_PARENT_SECONDS) and tether.status is None and os.getppid() == parent:

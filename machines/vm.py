@@ -43,6 +43,14 @@ class _Vm(GuestMachine):
         # Not the template itself, whose files may go while this machine runs.
         self._hardware, self._disk = template.hardware, template.disk
 
+    @property
+    def alive(self) -> bool:
+        return self._keeper.alive and super().alive
+
+    @property
+    def lost(self) -> str | None:  # type: ignore[override]  # Nobody sets it on a local machine.
+        return None if self._keeper.alive else self._keeper.obituary
+
     def thaw(self, template: Template) -> None:
         self._keeper.do(Thaw(self.name, self._workspace.relative(template.folder / "state")))
 

@@ -8,6 +8,8 @@ import psutil
 import pytest
 
 from boxwood import ActorCrashed, Machine
+from boxwood.machines import backend
+from boxwood.machines.template import Template
 from boxwood.testing import restart_of
 
 IN_A_VM = "assert b'boxwood.guest.init' in open('/proc/1/cmdline', 'rb').read()\n"
@@ -106,11 +108,29 @@ def test_a_machine_has_the_size_that_was_declared(vm_stage):
     assert (cpus, 300 < memory / 256 <= 384, 400 < disk / 2**20 <= 512) == (2, True, True)
 
 
-def test_boxes_come_back_when_the_keeper_is_killed(vm_stage):
-    system = vm_stage.start(vm_stage.puppet("a"))
+def test_a_killed_keeper_costs_its_boxes_one_restart_in_all(vm_stage):
+    system = vm_stage.start(*map(vm_stage.puppet, "abc"), max_restarts=1)
     tether = psutil.Process(system.status()["a"].pid).parent()
     (keeper,) = [each for each in tether.children() if "boxwood.machines.keeper_main" in each.cmdline()]
-    with restart_of(system, "a"):
+    with restart_of(system, "a"), restart_of(system, "b"), restart_of(system, "c"):
         os.kill(keeper.pid, signal.SIGKILL)
-    assert system.ref("a").ask("'back'") == "back"
+    assert [system.ref(name).ask("'back'") for name in "abc"] == ["back"] * 3
+    assert system.status()["tested"].restarts == 0
+    assert "the keeper process" in system.status()["a"].exit.error
     assert len(list(system._runtime.nursery.backend.workspace.path.glob("libvirt-*"))) == 1
+
+
+def test_a_box_boots_when_its_template_does_not_restore(vm_stage, monkeypatch, caplog):
+    monkeypatch.setattr(backend, "MAX_SPARES", 0)
+    system = vm_stage.start(vm_stage.puppet("a"))
+    machines = system._runtime.nursery.backend
+    ((hardware, template),) = machines.factory._templates.items()
+    damaged = machines.workspace.new_folder("damaged")
+    for file in template.folder.iterdir():
+        if file.name != "state":
+            os.link(file, damaged / file.name)
+    (damaged / "state").write_bytes((template.folder / "state").read_bytes()[:1000])
+    machines.factory._templates[hardware] = Template(hardware, template.disk, damaged)
+    system.ref("a").kill()
+    assert system.ref("a").ask(IS_CLEAN, timeout=200)
+    assert "did not restore, so this box boots" in caplog.text
