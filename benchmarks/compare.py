@@ -110,10 +110,12 @@ def main() -> bool:
     check_peers()
     describe_host()
     results: Results = defaultdict(lambda: defaultdict(list))
-    for name, order in SPEED * ROUNDS + ONCE:
-        for measure, samples in run(order).items():
-            results[name][measure] += samples
-    report(results)
+    try:
+        for name, order in SPEED * ROUNDS + ONCE:
+            for measure, samples in run(order).items():
+                results[name][measure] += samples
+    finally:
+        report(results)
     return all(verdicts(results))
 
 

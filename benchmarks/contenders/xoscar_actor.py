@@ -46,7 +46,7 @@ async def _measure(*, kills: bool) -> method.Samples:
 
         async def pid_once_up() -> int:
             while True:
-                with suppress(OSError, xoscar.XoscarError):
+                with suppress(OSError, xoscar.errors.XoscarError):
                     return await actor.pid()
                 await asyncio.sleep(0.005)
 
