@@ -8,12 +8,12 @@ import sysconfig
 import pytest
 
 from support import programs
+from support.caches import seed_cache
 from support.programs import BOXWOOD, EXAMPLES, REPOSITORY
 
 pytestmark = [pytest.mark.vm, pytest.mark.timeout(900)]
 
 
-@pytest.mark.empty_cache
 def test_an_interrupted_build_leaves_no_half_image_and_two_programs_then_share_one_build(tmp_path):
     home = tmp_path / ("a home, with <odd> 'characters' & a name too long for a socket " + "x" * 60)
     command = [*BOXWOOD, "run", EXAMPLES / "pipeline.py"]
@@ -24,13 +24,14 @@ def test_an_interrupted_build_leaves_no_half_image_and_two_programs_then_share_o
     assert programs.survivors(builders, 30) == []
     assert list(home.glob("cache/v1/images/*/*")) == []
 
+    seed_cache(home)  # The disk and the template are left to build.
     with (
         programs.running(*command, BOXWOOD_HOME=str(home)) as first,
         programs.running(*command, BOXWOOD_HOME=str(home)) as second,
     ):
         outputs = [each.communicate()[0] for each in (first, second)]
     assert (first.returncode, second.returncode) == (0, 0), outputs
-    assert [len(list(home.glob(f"cache/v1/{kind}/*/"))) for kind in ("images", "templates", "run")] == [1, 1, 0]
+    assert [len(list(home.glob(f"cache/v1/{kind}/*/"))) for kind in ("disks", "templates", "run")] == [1, 1, 0]
     shutil.rmtree(home)
 
 

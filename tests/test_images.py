@@ -15,6 +15,7 @@ from boxwood.machines import cache, debian, home, images, inventory, rootfs
 from boxwood.machines.workspace import Workspace
 
 from support import programs, servers
+from support.caches import seed_cache
 from support.programs import BOXWOOD
 
 pytestmark = [pytest.mark.vm, pytest.mark.timeout(400)]
@@ -22,21 +23,10 @@ pytestmark = [pytest.mark.vm, pytest.mark.timeout(400)]
 
 @pytest.fixture(autouse=True)
 def own_cache(tmp_path, monkeypatch):
-    """A cache of the test's own, which begins with links to the files of Debian and the kernel."""
-    shared, own = home.cache_dir() / "v1", tmp_path / "home/cache/v1"
-    for item in inventory.listing():
-        if item.folder.parent.name in ("kernels", "wheels") or item.about.startswith("Image.debian(), which"):
-            shutil.copytree(item.folder, own / item.folder.relative_to(shared), copy_function=link_or_copy)
+    seed_cache(tmp_path / "home")
     monkeypatch.setenv("BOXWOOD_HOME", str(tmp_path / "home"))
     yield
-    shutil.rmtree(own)
-
-
-def link_or_copy(source, target):
-    try:
-        os.link(source, target)
-    except OSError:
-        shutil.copy(source, target)
+    shutil.rmtree(tmp_path / "home")
 
 
 def build(image):
