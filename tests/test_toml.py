@@ -265,10 +265,12 @@ def test_check_does_not_pass_a_file_that_exits_as_it_is_imported(folder):
         check("app/quitter.py")
 
 
-def test_check_needs_no_qemu_and_writes_nothing(tmp_path):
-    result = programs.run(*BOXWOOD, "check", EXAMPLES / "shop.toml", PATH="", BOXWOOD_HOME=str(tmp_path))
-    assert (result.returncode, result.stdout.partition(": ")[2]) == (0, "pricers, clerk\n")
-    assert list(tmp_path.iterdir()) == []
+def test_check_needs_no_qemu_and_no_utf_8_locale_and_writes_nothing(tmp_path):
+    tree = programs.write(tmp_path / "tree.toml", 'name = "t"\nchildren = [{ name = "é", cls = "boxwood:Box" }]')
+    ascii_only = {"LC_ALL": "C", "PYTHONUTF8": "0", "PYTHONCOERCECLOCALE": "0"}
+    result = programs.run(*BOXWOOD, "check", tree, PATH="", BOXWOOD_HOME=str(tmp_path), **ascii_only)
+    assert (result.returncode, result.stdout.partition(": ")[2]) == (0, "\\xe9\n"), result.stderr
+    assert list(tmp_path.iterdir()) == [tree]
 
 
 @pytest.mark.vm

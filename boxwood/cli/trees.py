@@ -2,6 +2,7 @@
 
 import enum
 import functools
+import io
 import sys
 from typing import Annotated
 
@@ -81,4 +82,6 @@ def check(target: _Target, isolation: _IsolationOption = _Isolation.vm, state_di
         print(printable(f"boxwood: {target}: {problem}"), file=sys.stderr)
     if problems:
         raise typer.Exit(1)
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")
     print(printable(f"{target} is ready to run: {', '.join(each.name for each in workers(tree)) or 'no children'}"))
