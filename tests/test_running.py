@@ -164,10 +164,13 @@ def test_a_box_gets_its_new_code_and_goes_back_to_the_old_if_that_does_not_start
 
 def test_an_edit_is_still_seen_when_the_folders_cannot_be_watched(tmp_path):
     programs.write(tmp_path / "watchfiles.py", "def watch(*_, **__): raise OSError('OS file watch limit reached')")
-    with reloading(tmp_path, '{ name = "host", cls = "pkg.host:Worker" }', "process") as program:
-        program.save("pkg/words.py", "WORD = 2")
-        program.restarted("host")
-        assert program.evaluate("[ask('host'), hasattr(sys.modules['watchfiles'], 'awatch')]") == [2, False]
+    source = "from boxwood import *\nclass A(Actor): n = {}\ntree = Supervisor('t', [Child('a', A)])"
+    app = programs.write(tmp_path / "app.py", source.format(1))
+    with programs.running(*BOXWOOD, "run", app, "--reload", cwd=tmp_path) as process:
+        program = Program(process, tmp_path)
+        program.until("t started")
+        program.save("app.py", source.format(2))
+        assert program.until("changed").endswith("app.py changed: reloading a\n")  # And no word of its declarations.
 
 
 def test_reloading_without_its_extra_names_the_package(tmp_path):

@@ -1,5 +1,6 @@
 """Restarts the actors whose source has been edited."""
 
+import ast
 import dataclasses
 import functools
 import os
@@ -47,6 +48,7 @@ class Reloader:
         #: Each file's content when last looked at, and when last imported.
         self._seen = self._read(self._sources().values())
         self._loaded = dict(self._seen)
+        self._outline = _outline(tree_file, self._seen[tree_file])
 
     def attend(self, system: System) -> None:
         """Returns when the tree has ended."""
@@ -82,7 +84,8 @@ class Reloader:
         before, self._seen = self._seen, self._read(sources.values())
         if self._seen == before:
             return
-        if self._seen[self._tree_file] != before[self._tree_file]:
+        if (outline := _outline(self._tree_file, self._seen[self._tree_file])) not in (None, self._outline):
+            self._outline = outline
             log.info(
                 "%s changed: what it declares, such as args and timeouts, waits for the next run", self._tree_file.name
             )
@@ -195,6 +198,17 @@ def _successor(old: type) -> type:
     if isinstance(new, type) and issubclass(new, Box) != issubclass(old, Box):  # Its address has the old one's rights.
         raise BoxwoodError(f"{old.__qualname__} can move between the host and a box only at the next run")
     return new
+
+
+def _outline(tree_file: Path, content: bytes | None) -> object:
+    """What in the file may declare the tree: in Python, all but its classes and imports. None if it cannot be told."""
+    if content is None or tree_file.suffix.lower() == ".toml":
+        return content
+    try:
+        statements = ast.parse(content).body
+    except (SyntaxError, ValueError):
+        return None
+    return [ast.dump(each) for each in statements if not isinstance(each, ast.ClassDef | ast.Import | ast.ImportFrom)]
 
 
 def _content(path: Path) -> bytes | None:
