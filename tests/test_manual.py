@@ -4,8 +4,10 @@ import ast
 import importlib
 import inspect
 import re
+import shlex
 import shutil
 import sys
+from contextlib import ExitStack
 
 import pytest
 import typer.main
@@ -131,3 +133,57 @@ def test_systemd_finds_nothing_wrong_with_the_unit(tmp_path):
     service = programs.write(tmp_path / "shop.service", unit.content.replace("/opt/shop/venv", sys.prefix))
     result = programs.run("systemd-analyze", "verify", service)
     assert (result.returncode, "shop.service" in result.stderr) == (0, False), result.stderr
+
+
+def shown(lines):
+    """A pattern for what the tutorial shows of some output. Times differ, and `...` stands for any text."""
+    parts = re.split(r"(\.\.\.|[\d:]{8}|[\d.]+ ?m?s\b)", " ".join(lines))
+    return ".*".join(r"\s+".join(map(re.escape, part.split())) for part in parts[::2])
+
+
+class Reader:
+    """Does as the tutorial says. `boxwood run` has the first terminal, and other commands the second."""
+
+    def __init__(self, folder, programs_running):
+        self.folder, self.running = folder, programs_running
+        self.env = {"BOXWOOD_CONTROL_DIR": str(folder / "control")}
+        self.first_terminals = []
+
+    def save(self, name, text, language):
+        if language == "diff":
+            old, new = (line[1:] for line in text.splitlines())
+            text = (self.folder / name).read_text().replace(old, new)
+        programs.write(self.folder / "draft", text).replace(self.folder / name)
+
+    def watch(self, lines):
+        for line in lines:
+            while not re.search(shown([line]), seen := self.first_terminals[-1].stdout.readline()):
+                assert seen, f"it ended without showing {line}"
+
+    def type(self, command, lines):
+        words = [sys.executable, "-m", *shlex.split(command)]
+        process = self.running.enter_context(programs.running(*words, cwd=self.folder, **self.env))
+        if command.startswith("boxwood run"):
+            self.first_terminals.append(process)
+            self.watch(lines)
+        else:
+            output = process.communicate()[0]
+            assert re.fullmatch(shown(lines), output.strip(), re.DOTALL), f"{command}\n{output}"
+
+
+@pytest.mark.vm
+def test_the_tutorial_goes_as_it_says(tmp_path):
+    with ExitStack() as programs_running:
+        reader, name = Reader(tmp_path, programs_running), None
+        for token in parse((DOCS / "tutorial.md").read_text()):
+            if token.type == "inline" and (files := re.findall(r"`(\w+\.(?:py|toml))`", token.content)):
+                name = files[-1]
+            elif token.info in ("python", "toml", "diff"):
+                reader.save(name, token.content, token.info)
+            elif token.info == "text":
+                reader.watch(token.content.splitlines())
+            elif token.info == "console":
+                for exchange in f"\n{token.content}".split("\n$ ")[1:]:
+                    command, *lines = exchange.splitlines()
+                    reader.type(command, lines)
+        assert [each.wait(60) for each in reader.first_terminals] == [0, 0]
