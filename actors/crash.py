@@ -1,8 +1,13 @@
 """Describes an exception in the user's code, with Boxwood's own frames left out."""
 
+import asyncio
+import itertools
 import os
 import traceback
+from types import FrameType
+from typing import Any
 
+from boxwood.actors.hook_loop import HookLoop
 from boxwood.transport.frames import Finished
 from boxwood.transport.text import clip
 
@@ -24,15 +29,34 @@ def describe(error: BaseException) -> Finished:
     return Finished(cause, 1, clip(summary), _traceback(error))  # type: ignore[arg-type]
 
 
+def whereabouts(innermost: FrameType | None, task: asyncio.Task[Any] | None) -> str | None:
+    """Where a hook is now, given its thread's frame, and its task if it is `async`."""
+    frames = []
+    awaited: Any = task and task.get_coro()
+    while (frame := getattr(awaited, "cr_frame", None)) and not awaited.cr_running:
+        frames.append((frame, frame.f_lineno))
+        awaited = awaited.cr_await
+    if innermost and not frames:
+        outwards = traceback.walk_stack(innermost)
+        frames = [*itertools.takewhile(lambda each: each[0].f_code is not HookLoop.call.__code__, outwards)][::-1]
+    stack = [frame for frame in traceback.StackSummary.extract(frames) if _is_the_users(frame)]
+    return (
+        clip("".join(["Its hook was here (most recent call last):\n", *traceback.format_list(stack)]))
+        if stack
+        else None
+    )
+
+
 def _traceback(error: BaseException) -> str | None:
     try:
         whole = traceback.TracebackException.from_exception(error)
-        untrimmed = [whole]
+        untrimmed, any_left = [whole], isinstance(error, SyntaxError)
         while untrimmed:
             part = untrimmed.pop()
             part.stack[:] = [frame for frame in part.stack if _is_the_users(frame)]
+            any_left = any_left or bool(part.stack)
             untrimmed += filter(None, [part.__cause__, part.__context__, *(part.exceptions or ())])
-        return clip("".join(whole.format())) if whole.stack or isinstance(error, SyntaxError) else None
+        return clip("".join(whole.format())) if any_left else None
     except Exception:  # The box may have run out of memory, or deleted the modules that this needs.
         return None
 

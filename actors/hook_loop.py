@@ -57,8 +57,9 @@ class HookLoop:
         return loop.run_until_complete(asyncio.wrap_future(futures.in_background(wait), loop=loop))
 
     @property
-    def in_async_hook(self) -> bool:
-        return self._hook_task is not None
+    def hook_task(self) -> asyncio.Task[Any] | None:
+        """The `async` hook that is running."""
+        return self._hook_task
 
     def cancel(self) -> None:
         """From any thread: cancel the `async` hook that is running, or else the next."""

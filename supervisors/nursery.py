@@ -16,11 +16,13 @@ from boxwood.actors.host import pykka_child
 from boxwood.actors.host.address import Address
 from boxwood.actors.host.box_cell import BoxCell
 from boxwood.actors.host.office import Office
+from boxwood.actors.host.reporting.report import Profile
+from boxwood.actors.host.reporting.secrecy import secrets_in
 from boxwood.actors.host.thread_cell import ThreadCell
 from boxwood.actors.host.worker import Terms, Worker
 from boxwood.machines.backend import LocalBackend
 from boxwood.supervisors.declarations import Child, Declaration, Pool, Supervisor, member_names, walk
-from boxwood.supervisors.plans import Plan, Planner
+from boxwood.supervisors.plans import Plan, Planner, machine_of
 
 if TYPE_CHECKING:
     from boxwood.machines.snapshots.shelf import Shelf
@@ -92,6 +94,8 @@ class Nursery:
         """Do the slow work for every box in it, on the caller's thread and under no start_timeout."""
         plans = {each: self._planner.declared(each) for each in _boxes(declaration) if each not in self._plans}
         for each, plan in plans.items():
+            machine = machine_of(each)
+            self.office.keep_secret([*(secret.value for secret in machine.secrets), *secrets_in(machine.env or {})])
             self.adopt(each, plan)
 
     def renew(self, declaration: Child | Pool, cls: type) -> None:
@@ -124,7 +128,11 @@ class Nursery:
         if issubclass(cls, Box):
             plan, backend = self._plans[declaration], self.backend
             self._declared[address.name] = declaration
+            address.profile = Profile(
+                cls.__qualname__, plan.spec.hardware.memory_mib if plan.offer else None, plan.sources
+            )
             return BoxCell(office, address, terms, lambda: backend.launch(plan.spec), plan.opening(address.name))
+        address.profile = Profile(cls.__qualname__)
         if not issubclass(cls, Actor):
             cls = pykka_child.adapt(cls, office, address)
         return ThreadCell(office, address, terms, cls, declaration.args, declaration.kwargs or {}, self._system)

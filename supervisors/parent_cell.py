@@ -7,18 +7,22 @@ in policy.py; this file carries it out.
 from __future__ import annotations
 
 import abc
+import logging
 import time
 from collections.abc import Iterable
 from concurrent.futures import Future
 from dataclasses import dataclass
 
+import msgspec
+
 from boxwood.actors import futures
 from boxwood.actors.errors import AlreadyStarted, GaveUp, NoSuchActor, StartFailed
 from boxwood.actors.host.address import Address
 from boxwood.actors.host.cell import Cell
-from boxwood.actors.host.journal import log, with_details
+from boxwood.actors.host.journal import with_details
+from boxwood.actors.host.reporting.report import Verdict, traceback_and_output
 from boxwood.actors.host.worker import Worker
-from boxwood.supervisors import policy
+from boxwood.supervisors import policy, verdicts
 from boxwood.supervisors.declarations import Backoff, Declaration, Restart, Strategy
 from boxwood.supervisors.jobs import Jobs, Procedure
 from boxwood.supervisors.nursery import Nursery, subtree
@@ -41,6 +45,11 @@ class Slot:
     #: While a restart of this child is pending: all who wait to start with it.
     restarting: list[Slot] | None = None
     streak: int = 0
+
+    def report(self, verdict: Verdict) -> None:
+        """If the child's last incarnation crashed, this completes its report."""
+        if self.address.cell:
+            self.address.cell.file_report(verdict)
 
 
 class ParentCell(Cell):
@@ -117,9 +126,11 @@ class ParentCell(Cell):
         for slot in list(self.slots.values()):
             if slot.cell:
                 slot.cell.kill(exit)
+            slot.report(verdicts.IS_STOPPING)
             if slot.added_later:
                 self.retire(slot, forget=True)
         self.slots.clear()
+        super().release(exit)
 
     def start_slot(self, slot: Slot) -> Procedure[StartFailed | None]:
         slot.address.mailbox.reopen()
@@ -130,12 +141,14 @@ class ParentCell(Cell):
             slot.cell = None
             if isinstance(cell, ParentCell) and isinstance(cell.outcome, StartFailed):
                 return cell.outcome
-            return StartFailed(with_details(f"{slot.address.name} failed to start: {exit}", exit), exit)
+            return _start_failure(cell, exit)
         slot.restarting = None
         cell.exited.add_done_callback(lambda _: self.post(lambda: self._queue(slot, self._on_exit(slot, cell))))
         return None
 
-    def stop_slot(self, slot: Slot, *, drain: bool, final: bool) -> Procedure[None]:
+    def stop_slot(
+        self, slot: Slot, *, drain: bool, final: bool, verdict: Verdict = verdicts.WAS_STOPPING
+    ) -> Procedure[None]:
         slot.restarting = None
         if slot.address.kind in ("actor", "box") and drain and not slot.address.mailbox.closed:
             yield from self._drain(slot)
@@ -145,6 +158,7 @@ class ParentCell(Cell):
             else:
                 cell.shut_down(drain=False)
             yield cell.exited
+        slot.report(verdict)
         slot.cell = None
 
     def retire(self, slot: Slot, *, forget: bool = False) -> None:
@@ -161,15 +175,20 @@ class ParentCell(Cell):
         if self.outcome is None:
             self.outcome, self.stopping = outcome, True
             self.jobs.abandon(NoSuchActor(f"{self.address.name} is stopping"))
+            for slot in self.slots.values():
+                slot.report(verdicts.IS_STOPPING)
             self.jobs.run(None, self._stop_all(drain, final))
 
     def _queue(self, slot: Slot, procedure: Procedure[None]) -> None:
         if self.outcome is None:
             self.jobs.run(self.lane(slot.address.name), procedure)
+        elif slot.cell and not slot.address.mailbox:  # With mail left, `_drain` may yet restart it.
+            slot.report(verdicts.IS_STOPPING)
 
     def _first_start(self, slot: Slot, before: Future[None]) -> Procedure[None]:
         yield before
         if failure := (yield from self.start_slot(slot)):
+            slot.report(verdicts.CANNOT_START)
             final = self.address.last_exit is None  # A first start is never tried again.
             if final:
                 self.retire(slot)
@@ -181,6 +200,7 @@ class ParentCell(Cell):
         slot.cell = None
         exit = cell.exited.result()
         if cell.replaced:
+            slot.report(verdicts.REPLACES)
             slot.restarting = [slot]
             yield from self._start_group(slot, slot.restarting, 0)
             return
@@ -193,7 +213,9 @@ class ParentCell(Cell):
             yield from self._restart(slot, exit, 0, free=free)
             return
         self.retire(slot)
-        if self.ends_with(slot):
+        ends = self.ends_with(slot)
+        slot.report(verdicts.leaves_down(slot.declaration.restart, ends=ends))
+        if ends:
             outcome = cell.outcome if isinstance(cell, ParentCell) and cell.outcome else exit
             yield self.ready  # As in OTP, a first start is finished before any exit ends the supervisor.
             self.wind_down(outcome, drain=True, final=not self._returns)
@@ -207,9 +229,13 @@ class ParentCell(Cell):
             self._budget = budget
         siblings = [] if self.strategy == "one_for_one" else list(self.slots.values())
         group = policy.restart_group(self.strategy, siblings, slot)
+        seconds = policy.delay(self._backoff, slot.streak)
+        others = [each.declaration for each in group if each is not slot]
+        slot.report(verdicts.restarts(None if free else self._budget, seconds, others))
         for bystander in reversed(group):
             temporary = bystander.declaration.restart == "temporary" and bystander is not slot
-            yield from self.stop_slot(bystander, drain=False, final=temporary)
+            verdict = verdicts.WAS_STOPPING if temporary else verdicts.restarts_with(slot.address.name)
+            yield from self.stop_slot(bystander, drain=False, final=temporary, verdict=verdict)
             if temporary:
                 self.retire(bystander)
         slot.restarting = group = [each for each in group if each.address.name in self.slots]
@@ -218,7 +244,7 @@ class ParentCell(Cell):
                 if self.office.addresses.get(address.name) is address:
                     address.mailbox.reopen()
         attempt = self._start_group(slot, group, failed_starts)
-        if seconds := policy.delay(self._backoff, slot.streak):
+        if seconds:
             self.office.timers.after(seconds, lambda: self.post(lambda: self._queue(slot, attempt)))
         else:
             yield from attempt
@@ -232,6 +258,7 @@ class ParentCell(Cell):
                 continue
             failure = yield from self.start_slot(each)
             if failure and each.address.cell and each.address.cell.replaced:  # As when a reload is undone.
+                each.report(verdicts.REPLACES)
                 failure = yield from self.start_slot(each)
             if failure:
                 slot.restarting, each.restarting = None, group[position:]
@@ -250,11 +277,13 @@ class ParentCell(Cell):
         if failed_starts >= max(1, budget.max_restarts):
             why = f"{failed_starts} starts in a row failed"
         error = GaveUp(f"{name} gave up ({why}) when {slot.address.name} ended: {exit}", exit)
+        slot.report(verdicts.gives_up(budget, why))
         final = not self._returns
         if final:
             self.retire(slot)
         yield self.ready
-        log.error("%s", error, extra={"actor": name})
+        self.address.crash_report = text = self.one_line(error)
+        self._log(logging.ERROR, text.removeprefix(f"{name} "))
         self.wind_down(error, drain=final, final=final)
 
     def _drain(self, slot: Slot) -> Procedure[None]:
@@ -271,6 +300,7 @@ class ParentCell(Cell):
             if not (making_headway or cell.had_message or cell.handled):
                 return
             making_headway = False
+            slot.report(verdicts.RESTARTS_FOR_MAIL)
             slot.cell = cell = self.make_cell(slot)
             cell.launch()
 
@@ -303,3 +333,10 @@ class ParentCell(Cell):
             if slot.cell:
                 slot.cell.kill(exit)
         self.wind_down(exit, drain=False, final=False)
+
+
+def _start_failure(cell: Cell, exit: Exit) -> StartFailed:
+    secrecy = cell.office.secrecy.with_environment()
+    traceback, _ = traceback_and_output(exit, cell.address.profile.sources, secrecy, cell.stuck_at)
+    headline = secrecy.line(f"{cell.address.name} failed to start: {exit}")
+    return StartFailed(with_details(headline, msgspec.structs.replace(exit, traceback=traceback)), exit)

@@ -16,6 +16,7 @@ from boxwood.actors.host import bytecode, source
 from boxwood.actors.host.backend import Hardware, Occupant, Origin, Spec
 from boxwood.actors.host.box_cell import Opening
 from boxwood.actors.host.journal import log
+from boxwood.actors.host.reporting.source_map import SourceMap
 from boxwood.actors.image import describe, steps_of
 from boxwood.actors.machine import Machine
 from boxwood.actors.message import encode
@@ -28,8 +29,8 @@ from boxwood.transport.frames import Load, Resume, Start
 if TYPE_CHECKING:
     from boxwood.machines.snapshots.shelf import Shelf
 
-#: A bundle, its digest, and its bytecode.
-_Code = tuple[Load, str, dict[str, bytes]]
+#: A bundle, its digest, its bytecode, and where it came from.
+_Code = tuple[Load, str, dict[str, bytes], SourceMap]
 
 
 @dataclass(frozen=True)
@@ -41,6 +42,7 @@ class Plan:
     load: Load
     qualname: str
     arguments: bytes
+    sources: SourceMap
     #: The actor that is already in the machine, if that one carries on.
     carried: Occupant | None = None
 
@@ -75,7 +77,7 @@ class Planner:
         name, cls, machine = declaration.name, declaration.cls, machine_of(declaration)
         if self._isolation != "vm" and (machine.mounts or machine.secrets or machine.snapshot):
             raise StartFailed(f"{name} has mounts, secrets or a snapshot, which need a VM, not process isolation")
-        code, code_id, compiled = self._code_of(cls, machine)
+        code, code_id, compiled, sources = self._code_of(cls, machine)
         offer = Offer(name, machine) if self._isolation == "vm" else None
         env = dict(offer.env if offer else machine.env or {})
         arguments = encode((declaration.args, declaration.kwargs))
@@ -84,7 +86,7 @@ class Planner:
         load = msgspec.structs.replace(code, files=code.files | compiled, env=env, after_start=after_start)
         spec = Spec(_hardware(machine), load, digest(_hardware(machine), code_id, env, after_start))
         occupant = Occupant(f"{code.module}:{cls.__qualname__}", digest(arguments), code_id)
-        plan = Plan(spec, offer, occupant, load, cls.__qualname__, arguments)
+        plan = Plan(spec, offer, occupant, load, cls.__qualname__, arguments, sources)
         return self._from_snapshot(name, plan, machine) if machine.snapshot else plan
 
     def forget_code(self) -> None:
@@ -94,8 +96,8 @@ class Planner:
     def _code_of(self, cls: type, machine: Machine) -> _Code:
         key, latest, own = (cls.__module__, machine.source), self._latest, self._by_class.setdefault(cls, {})
         if key not in own and key not in latest:
-            code = source.bundle(cls, machine.source)
-            latest[key] = (code, digest(code), bytecode.caches(code.files))
+            code, sources = source.bundle(cls, machine.source)
+            latest[key] = (code, digest(code), bytecode.caches(code.files), sources)
         return own.get(key) or own.setdefault(key, latest[key])
 
     def _from_snapshot(self, name: str, plan: Plan, machine: Machine) -> Plan:

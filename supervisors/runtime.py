@@ -5,6 +5,7 @@ from __future__ import annotations
 import atexit
 import functools
 import os
+import sys
 from concurrent.futures import Future
 from contextlib import ExitStack
 from pathlib import Path
@@ -41,6 +42,10 @@ class Runtime:
         self._servers = ExitStack()
         state_dir = (state_dir or home.state_dir()).absolute()
         self.office = Office(Checkpoints(state_dir, tree.name))
+        if "opentelemetry.trace" in sys.modules:  # A program that has not imported it has no tracer provider.
+            from boxwood.supervisors.observing import tracing
+
+            self.office.tracer = tracing.tracer_for(self.office, tree.name)
         self.nursery = Nursery(self.office, isolation, state_dir, system, cluster)
         self.office.copier = functools.partial(BoxCopier, self.nursery)
         #: Resolves when the tree has ended and nothing of it is left.

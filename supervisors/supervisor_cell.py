@@ -9,7 +9,7 @@ from boxwood.actors import futures
 from boxwood.actors.errors import AlreadyStarted, NoSuchActor
 from boxwood.actors.host.address import Address
 from boxwood.actors.host.cell import Cell
-from boxwood.supervisors import policy
+from boxwood.supervisors import policy, verdicts
 from boxwood.supervisors.declarations import Child, Declaration, Pool, Supervisor, check_fits, is_significant
 from boxwood.supervisors.jobs import Procedure
 from boxwood.supervisors.nursery import Nursery, address_for, subtree
@@ -124,6 +124,7 @@ class SupervisorCell(ParentCell):
     def _restart_child(self, name: str) -> Procedure[None]:
         slot = self._stopped_slot(name)
         if failure := (yield from self.start_slot(slot)):
+            slot.report(verdicts.START_FAILED)
             self.retire(slot)
             raise failure
 

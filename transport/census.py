@@ -14,6 +14,15 @@ _FIXED |= {0xA0 + n: n for n in range(32)}
 _STEP = [0 if first in _SIZED else 1 + _FIXED.get(first, 0) for first in range(256)]
 
 
+def span_of(payload: bytes, position: int) -> tuple[int, int]:
+    """Where the content of the value at `position` starts and ends. That of a list or a dict is just its length."""
+    if step := _STEP[payload[position]]:
+        return position + 1, position + step
+    width, extra = _SIZED[payload[position]]
+    start = position + 1 + width
+    return start, start + extra + int.from_bytes(payload[position + 1 : start])
+
+
 def holds_more_than(limit: int, payload: bytes) -> bool:
     """Lists, dicts, their keys and all that is in them each count as one."""
     end, position = len(payload), 0

@@ -10,6 +10,7 @@ from boxwood.actors.allow import Allow
 from boxwood.actors.host.box_output import OutputQuota
 from boxwood.actors.host.journal import Journal
 from boxwood.actors.host.mailbox import Letter, Mailbox
+from boxwood.actors.host.reporting.report import Profile
 from boxwood.transport.exit import Exit
 
 if TYPE_CHECKING:
@@ -37,6 +38,7 @@ class Address:
         self.members: list[Address] = []
         #: The latest incarnation, which may have ended.
         self.cell: Cell | None = None
+        self.profile = Profile()
         self.last_exit: Exit | None = None
         #: The report of its last crash, as plain text with nothing that a terminal would act on.
         self.crash_report: str | None = None

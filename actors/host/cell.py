@@ -12,10 +12,16 @@ from boxwood.actors import futures
 from boxwood.actors.allow import RESERVED_PREFIX
 from boxwood.actors.box_ref import Guest
 from boxwood.actors.host.address import Address
-from boxwood.actors.host.journal import log, with_details
+from boxwood.actors.host.journal import log
 from boxwood.actors.host.office import Office
 from boxwood.actors.host.pykka_runtime import ActionActor
+from boxwood.actors.host.reporting.report import Facts, Lost, Report, Verdict
+from boxwood.actors.host.timers import Timer
 from boxwood.transport.exit import Exit, is_clean
+
+# Unless its strategy is one_for_one, a supervisor sees to one child at a time, and another's start may be slow.
+_WAIT_FOR_VERDICT_SECONDS = 2.0
+_UNDECIDED = Verdict("pending", "is busy with another child, and has yet to decide")
 
 
 class Cell(ActionActor):
@@ -47,6 +53,10 @@ class Cell(ActionActor):
         #: For commands and files. Only a box in a VM has one.
         self.guest: Guest | None = None
         self.lock = threading.RLock()
+        #: Where its hook was when it was killed, if that is known.
+        self.stuck_at: str | None = None
+        self._first_start_failed = False
+        self._unfiled: tuple[Report, Timer] | None = None
 
     @abc.abstractmethod
     def kill(self, exit: Exit) -> None:
@@ -63,6 +73,7 @@ class Cell(ActionActor):
 
     def release(self, exit: Exit) -> None:
         """Settle all that the incarnation held, before its supervisor hears that it ended."""
+        self.draft_report(exit)
 
     def launch(self) -> None:
         self._routine = bool(self.address.cell and self.address.cell.retired)
@@ -98,6 +109,7 @@ class Cell(ActionActor):
             self.exit = exit
         address = self.address
         try:
+            self._first_start_failed = self.started_at is None and address.last_exit is None
             self._log_exit(exit)
             address.last_exit = exit
             if not is_clean(exit):
@@ -116,22 +128,51 @@ class Cell(ActionActor):
         log.error("Boxwood failed while running %s", self.address.name, exc_info=error)
         self.end(Exit("exception", 1, f"{type(error).__name__}: {error}"))
 
+    def file_report(self, verdict: Verdict) -> None:
+        """If it crashed, log the report, now that its supervisor has decided. Only the first verdict counts."""
+        with self.lock:
+            unfiled, self._unfiled = self._unfiled, None
+        if unfiled:
+            report, overdue = unfiled
+            overdue.cancel()
+            text = report.text(verdict)
+            self.address.crash_report = f"{self.address.name} {text}"
+            self._log(logging.WARNING, text, crash=report.fields(verdict))
+
+    def draft_report(
+        self, exit: Exit, handled: int | None = None, lost: Lost | None = None, trace_id: str | None = None
+    ) -> Report | None:
+        """None unless this is a crash. Of a first start that fails, `StartFailed` says all."""
+        address = self.address
+        if is_clean(exit) or self._first_start_failed:
+            return None
+        uptime = self.started_at and time.monotonic() - self.started_at
+        parent = address.parent.name if address.parent else None
+        queued = max(0, len((address.pool or address).mailbox) - bool(lost and lost.fate == "redelivered"))
+        facts = Facts(
+            address.kind, parent, address.profile, exit, uptime, handled, queued, lost, self.stuck_at, trace_id
+        )
+        report = Report(facts, self.office.secrecy.with_environment())
+        with self.lock:
+            overdue = self.office.timers.after(_WAIT_FOR_VERDICT_SECONDS, lambda: self.file_report(_UNDECIDED))
+            self._unfiled = (report, overdue)
+        return report
+
     def _log_exit(self, exit: Exit) -> None:
         if self.retired and is_clean(exit):
             self._log(logging.DEBUG, "retired")
-        elif self.started_at is None and self.address.last_exit is None:
-            self._log(logging.DEBUG, f"did not start: {exit}")  # `StartFailed` will say it all.
+        elif self._first_start_failed:
+            self._log(logging.DEBUG, f"did not start: {self.one_line(exit)}")
         elif is_clean(exit):
-            self._log(logging.INFO, "stopped" if exit == Exit("shutdown") else f"stopped: {exit}")
-        else:
-            verb = "crashed" if self.started_at else "failed to start"
-            details = with_details(f"{verb}: {exit}", exit)
-            self.address.crash_report = f"{self.address.name} {details}"
-            self._log(logging.WARNING, details)
+            self._log(logging.INFO, "stopped" if exit == Exit("shutdown") else f"stopped: {self.one_line(exit)}")
 
-    def _log(self, level: int, text: str) -> None:
+    def one_line(self, what: object) -> str:
+        """For the log, though it may quote a guest or a secret."""
+        return self.office.secrecy.with_environment().line(str(what))
+
+    def _log(self, level: int, text: str, **fields: object) -> None:
         name = self.address.name
         if level == logging.INFO and name.startswith(RESERVED_PREFIX):
             level = logging.DEBUG
         self.address.journal.note(level, text)
-        log.log(level, "%s %s", name, text, extra={"actor": name})
+        log.log(level, "%s %s", name, text, extra={"actor": name, **fields})

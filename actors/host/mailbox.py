@@ -7,11 +7,14 @@ import threading
 from collections import OrderedDict
 from collections.abc import Callable
 from concurrent.futures import Future
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from boxwood.actors import futures
 from boxwood.transport.frames import Delivery
 from boxwood.transport.limits import MAX_PAYLOAD_BYTES
+
+if TYPE_CHECKING:
+    from boxwood.actors.host.spans import Trail
 
 MAX_QUEUED_BYTES = MAX_PAYLOAD_BYTES
 
@@ -21,7 +24,7 @@ Wake = Callable[[], object]
 class Letter:
     """A delivery, with what the host must remember until it settles."""
 
-    __slots__ = ("answer", "attempts", "delivery", "from_box", "holder", "serial", "size")
+    __slots__ = ("answer", "attempts", "delivery", "from_box", "holder", "serial", "size", "trail")
 
     def __init__(
         self,
@@ -29,11 +32,13 @@ class Letter:
         size: int = 0,
         answer: Future[Any] | None = None,
         from_box: bool = False,
+        trail: Trail | None = None,
     ) -> None:
         self.delivery = delivery
         self.size = size
         self.answer = answer
         self.from_box = from_box
+        self.trail = trail
         self.attempts = 0
         self.serial = 0
         self.holder: Any = None  # The address of whoever has it in hand.

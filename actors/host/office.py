@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import itertools
+import logging
 import threading
 from collections import OrderedDict
 from collections.abc import Callable, Iterable
@@ -19,6 +20,7 @@ from boxwood.actors.host.address import Address
 from boxwood.actors.host.checkpoints import Checkpoints
 from boxwood.actors.host.journal import log
 from boxwood.actors.host.mailbox import Letter, Posted
+from boxwood.actors.host.reporting.secrecy import Secrecy
 from boxwood.actors.host.timers import Timers
 from boxwood.actors.host.topics import Topics
 from boxwood.actors.message import encode
@@ -29,6 +31,7 @@ if TYPE_CHECKING:
     from boxwood.actors.box_ref import Copier
     from boxwood.actors.host.cell import Cell
     from boxwood.actors.host.session import Session
+    from boxwood.actors.host.spans import Tracer, Trail
 
 WAIT_FOR_ROOM_SECONDS = 5.0
 DEAD_LETTER = "system.dead_letter"
@@ -50,13 +53,16 @@ class Office:
         self.topics = Topics()
         self.addresses: dict[str, Address] = {}
         self.stopping = False
+        self.tracer: Tracer | None = None
+        #: Knows the value of every `Secret` that the tree has declared.
+        self.secrecy = Secrecy()
         #: Held to check for a deadlock and join the waiters in one step.
         self.waiting = threading.Lock()
         self._lock = threading.Lock()
         self._forgotten: OrderedDict[str, Address] = OrderedDict()
         self._listeners: set[Address] | None = set()
         self._tickets = itertools.count()
-        self._events: dict[int, Published] = {}
+        self._events: dict[int, tuple[Published, Trail | None]] = {}
         self._fanning_out = threading.Lock()
 
     def register(self, addresses: Iterable[Address]) -> None:
@@ -72,6 +78,10 @@ class Office:
                 self.addresses[address.name] = address
                 self._forgotten.pop(address.name, None)
                 address.mailbox.reopen()
+
+    def keep_secret(self, values: Iterable[str]) -> None:
+        with self._lock:
+            self.secrecy = self.secrecy.including(values)
 
     def find(self, name: str) -> Address:
         if address := self.addresses.get(name):
@@ -201,7 +211,11 @@ class Office:
                 self.addresses[BROKER].dead_letters += 1
         delivery = letter.delivery
         topic = delivery.topic if isinstance(delivery, Published) else None
-        log.debug("dead letter for %s: %s", address.name, error, extra={"actor": address.name})
+        if log.isEnabledFor(logging.DEBUG):
+            reason = self.secrecy.with_environment().line(str(error))
+            log.debug("dead letter for %s: %s", address.name, reason, extra={"actor": address.name})
+        if letter.trail:
+            letter.trail.lose(address, error)
         # Announcing the loss of an announcement would never end.
         if topic != DEAD_LETTER and address.name != BROKER and self.topics.subscribers(DEAD_LETTER):
             sender, message = None, None
@@ -221,9 +235,9 @@ class Office:
         if self.topics.subscribers(topic):
             self.publish(Published(None, encode(data), topic), wait=False)
 
-    def publish(self, event: Published, *, wait: bool) -> Future[bytes]:
+    def publish(self, event: Published, *, wait: bool, trail: Trail | None = None) -> Future[bytes]:
         broker, ticket = self.find(BROKER), next(self._tickets)
-        self._events[ticket] = event
+        self._events[ticket] = (event, trail)
         letter = Letter(Deliver(None, encode(ticket), False), len(event.payload))
         if wait and not broker.mailbox.closed:
             accepted = self.send(broker, letter)
@@ -236,9 +250,10 @@ class Office:
 
     def fan_out(self, ticket: int) -> None:
         with self._fanning_out:  # A killed broker's thread may still be here when its successor comes.
-            if event := self._events.pop(ticket, None):
+            if held := self._events.pop(ticket, None):
+                event, trail = held
                 for address in self.topics.subscribers(event.topic):
-                    self.offer(address, Letter(event, len(event.payload)))
+                    self.offer(address, Letter(event, len(event.payload), trail=trail))
 
     def flushed(self, address: Address) -> Future[None]:
         """Resolves when `address` has dealt with all that has been sent or published to it so far."""

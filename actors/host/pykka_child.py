@@ -89,9 +89,15 @@ class _Inbox:
                 envelope.reply_to.set(reply)
 
         letter = Letter(handle, answer=None if envelope.reply_to is None else Future())
-        if letter.answer:
-            letter.answer.add_done_callback(pass_on)
-        self._office.send(self._address, letter).result()
+        answer = letter.answer
+        if tracer := self._office.tracer:
+            letter.trail = tracer.send("ask" if answer else "tell", self._address.name, b"", None, None)
+        if answer:
+            answer.add_done_callback(pass_on)
+        accepted = self._office.send(self._address, letter)
+        if letter.trail:
+            letter.trail.follow(answer or accepted)
+        accepted.result()
 
     def get(self) -> PykkaEnvelope:
         raise RuntimeError("a supervised actor's inbox is read by Boxwood alone")

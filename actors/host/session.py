@@ -13,7 +13,7 @@ import msgspec
 from boxwood.actors import checks, futures
 from boxwood.actors.allow import ONLY_REPLY, RESERVED_PREFIX, Verb, permits
 from boxwood.actors.box_ref import BoxRef, Copier, Guest
-from boxwood.actors.errors import AskTimeout, BadMessage, Deadlock, NoSuchActor, NotAllowed
+from boxwood.actors.errors import AskTimeout, BadMessage, BoxwoodError, Deadlock, NoSuchActor, NotAllowed
 from boxwood.actors.hook_loop import hook_blocks
 from boxwood.actors.host import deadlocks
 from boxwood.actors.host.address import Address
@@ -27,6 +27,7 @@ from boxwood.transport.frames import Deliver, Down, Published
 from boxwood.transport.limits import MIB
 
 if TYPE_CHECKING:
+    from boxwood.actors.host.spans import Tracer, Trail
     from boxwood.actors.host.worker import Worker
 
 MAX_HANDLES = 10_000
@@ -52,13 +53,14 @@ class Session:
         self._held_bytes = 0
 
     def call(self, request: requests.Request) -> Future[bytes]:
+        tracer = self.office.tracer
         if self._cell is None:
-            return self._carry_out(request)
+            return self._trace(tracer, request) if tracer else self._carry_out(request)
         # A killed actor's thread runs on. Without the lock, it could pass the check, and then send
         # after its successor has, or set a timer after `revoke` has cleared them.
         with self._lock:
             self.check_alive()
-            return self._carry_out(request)
+            return self._trace(tracer, request) if tracer else self._carry_out(request)
 
     def ref(self, name: str) -> Ref:
         address = self.office.addresses.get(checks.name("an actor's name", name))
@@ -123,19 +125,39 @@ class Session:
             self._held_bytes -= size
             return undo
 
-    def _carry_out(self, request: requests.Request) -> Future[bytes]:
+    def _trace(self, tracer: Tracer, request: requests.Request) -> Future[bytes]:
+        sender, within = (self._cell.address, self._cell.handling) if self._cell else (None, None)
+        match request:
+            case requests.Ask(to, payload):
+                trail = tracer.send("ask", to, payload, sender, within)
+            case requests.Tell(to, payload):
+                trail = tracer.send("tell", to, payload, sender, within)
+            case requests.Publish(topic, payload):
+                trail = tracer.send("publish", topic, payload, sender, within)
+            case _:
+                return self._carry_out(request)
+        try:
+            outcome = self._carry_out(request, trail)
+        except BoxwoodError as error:
+            trail.follow(futures.failed(error))
+            raise
+        trail.follow(outcome)
+        return outcome
+
+    def _carry_out(self, request: requests.Request, trail: Trail | None = None) -> Future[bytes]:
         match request:
             case requests.Ask():
-                return self._ask(request)
+                return self._ask(request, trail)
             case requests.Tell(to, payload):
-                return self.office.send(self._recipient(to), Letter(Deliver(self._name, payload, False), len(payload)))
+                letter = Letter(Deliver(self._name, payload, False), len(payload), None, False, trail)
+                return self.office.send(self._recipient(to), letter)
             case requests.CountWorkers(name):
                 return futures.resolved(encode(len(self._recipient(name).workers) or 1))
             case requests.Publish(topic, payload):
                 if topic.startswith(RESERVED_PREFIX):
                     raise NotAllowed(f"only Boxwood itself publishes topics like {topic!r}")
                 self._check("publish", topic)
-                return self.office.publish(Published(self._name, payload, topic), wait=True)
+                return self.office.publish(Published(self._name, payload, topic), wait=True, trail=trail)
         assert self._cell is not None
         return self._call_for(self._cell, request) or ACCEPTED
 
@@ -148,7 +170,7 @@ class Session:
             case requests.Unsubscribe(pattern):
                 self.office.topics.unsubscribe(me, pattern)
             case requests.SetTimer():
-                self._set_timer(me, request)
+                self._set_timer(cell, request)
             case requests.Monitor(handle, name):
                 self._monitor(me, handle, self._watchable(name))
             case requests.LinkTo(name):
@@ -169,10 +191,10 @@ class Session:
                 assert_never(request)
         return None
 
-    def _ask(self, request: requests.Ask) -> Future[bytes]:
+    def _ask(self, request: requests.Ask, trail: Trail | None) -> Future[bytes]:
         target, answer, timeout = self._recipient(request.to), _Answer(), request.timeout
         delivery = Deliver(self._name, request.payload, True)
-        letter = Letter(delivery, len(request.payload), answer, from_box=self._allow is not None)
+        letter = Letter(delivery, len(request.payload), answer, self._allow is not None, trail)
         if request.blocks_hook:
             self._wait_in_hook(target, letter)
 
@@ -199,11 +221,16 @@ class Session:
                     raise Deadlock(f"these hooks would wait for each other: {' -> '.join(cycle)}")
                 self._cell.address.blocked_on = (target, letter)
 
-    def _set_timer(self, me: Address, request: requests.SetTimer) -> None:
+    def _set_timer(self, cell: Worker, request: requests.SetTimer) -> None:
+        me, payload, tracer = cell.address, request.payload, self.office.tracer
+        trail = tracer.timer(me, payload, cell.handling) if tracer else None
+
         def fire() -> None:
             with self._lock:
                 if self.release(request.handle):
-                    self.office.offer(me, Letter(Deliver(me.name, request.payload, False), len(request.payload)))
+                    if trail:
+                        trail.follow(ACCEPTED)
+                    self.office.offer(me, Letter(Deliver(me.name, payload, False), len(payload), trail=trail))
 
         self._hold(request.handle, lambda: timer.cancel(), len(request.payload))
         timer = self.office.timers.after(request.seconds, fire)

@@ -14,6 +14,7 @@ from pathlib import Path
 from types import ModuleType
 
 from boxwood.actors.errors import StartFailed
+from boxwood.actors.host.reporting.source_map import SourceMap
 from boxwood.actors.scripts import module_name
 from boxwood.transport.frames import Load
 from boxwood.transport.limits import MIB
@@ -23,10 +24,10 @@ MAX_SOURCE_BYTES = 16 * MIB
 _ALREADY_THERE = sys.stdlib_module_names | {"boxwood", "msgspec", "__main__"}
 
 
-def bundle(cls: type, named: Sequence[str | os.PathLike[str]] | None) -> Load:
+def bundle(cls: type, named: Sequence[str | os.PathLike[str]] | None) -> tuple[Load, SourceMap]:
     """The class's module, with the `named` files or else with its package and the local modules it imports."""
     if cls.__module__.startswith("boxwood."):
-        return Load({}, cls.__module__, None, {})  # Every guest has Boxwood's own.
+        return Load({}, cls.__module__, None, {}), SourceMap()  # Every guest has Boxwood's own.
     module = sys.modules.get(cls.__module__)
     origin = getattr(module, "__file__", None)
     if not origin or not os.path.isfile(origin) or origin.endswith((".pyc", ".so")):
@@ -51,7 +52,7 @@ def bundle(cls: type, named: Sequence[str | os.PathLike[str]] | None) -> Load:
         given = Path(os.path.abspath(given))
         for each in files_in(given):
             files.add(each, root if given.is_relative_to(root) else given.parent)
-    return Load(files.contents, name, None if depth else path.name, {})
+    return Load(files.contents, name, None if depth else path.name, {}), SourceMap(files.paths, files.contents)
 
 
 def files_in(named: Path) -> list[Path]:
@@ -92,6 +93,7 @@ def depended_on(module: ModuleType) -> set[Path]:
 class _Files:
     def __init__(self) -> None:
         self.contents: dict[str, bytes] = {}
+        self.paths: dict[str, str] = {}
         self._bytes = 0
 
     def add(self, path: Path, root: Path) -> bytes:
@@ -104,7 +106,7 @@ class _Files:
                         f"a box's source is over {MAX_SOURCE_BYTES // MIB} MiB at {path}. "
                         "Name just the files that it needs with Machine(source=[...])"
                     )
-                self.contents[key] = path.read_bytes()
+                self.contents[key], self.paths[key] = path.read_bytes(), str(path)
             except OSError as error:
                 raise StartFailed(f"cannot read {path} to send it to a box: {error.strerror}") from None
         return self.contents[key]

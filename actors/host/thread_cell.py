@@ -3,16 +3,20 @@
 from __future__ import annotations
 
 import copy
+import gc
+import logging
 import queue
+import sys
 import threading
 from collections.abc import Mapping, Sequence
+from types import FrameType
 from typing import Any
 
 import msgspec
 
+from boxwood.actors import crash
 from boxwood.actors.actor import Actor, Binding
 from boxwood.actors.host.address import Address
-from boxwood.actors.host.journal import log
 from boxwood.actors.host.office import Office
 from boxwood.actors.host.pykka_runtime import Inbox, PykkaEnvelope
 from boxwood.actors.host.session import Session
@@ -28,6 +32,7 @@ class _Current(threading.local):
 
 
 current = _Current()
+_pausing_collector = threading.Lock()
 
 
 class _IdlingInbox(queue.SimpleQueue[PykkaEnvelope]):
@@ -72,20 +77,24 @@ class ThreadCell(Worker):
     def work(self) -> None:
         while letter := self.take():
             self._in_hook = True
-            self._conclude(self._runner.handle(letter.delivery))
+            if handling := self.handling:
+                with handling.current():
+                    finished = self._runner.handle(letter.delivery)
+            else:
+                finished = self._runner.handle(letter.delivery)
+            self._conclude(finished)
         if self.stopping and not self.exit:
             self._in_hook = True
             self._conclude(self._runner.handle(Stop()))
 
     def kill(self, exit: Exit) -> None:
         stuck = self._in_hook and not self.exit and threading.current_thread() is not self.thread
+        if stuck:
+            self.stuck_at = crash.whereabouts(_frame_of(self.thread), self._hooks.hook_task)
         # A clean exit means that it was still starting when it was told to stop, which is no fault.
-        if stuck and not (self._hooks.in_async_hook or is_clean(exit)):
-            log.warning(
-                "%s is in a hook, and a thread cannot be killed: it counts as dead and can send nothing more",
-                self.address.name,
-                extra={"actor": self.address.name},
-            )
+        if stuck and not (self._hooks.hook_task or is_clean(exit)):
+            text = "is in a hook, and a thread cannot be killed: it counts as dead and can send nothing more"
+            self._log(logging.WARNING, text)
         self.end(exit)
         self._hooks.cancel()  # Only now, or the cancellation would be taken for the cause.
 
@@ -97,6 +106,18 @@ class ThreadCell(Worker):
         self._in_hook = False
         if finished:
             self.end(finished.as_exit())
+
+
+def _frame_of(thread: threading.Thread) -> FrameType | None:
+    """Python 3.11 can deadlock if a collection begins while it lists the threads' frames."""
+    with _pausing_collector:
+        was_on = gc.isenabled()
+        gc.disable()
+        try:
+            return sys._current_frames().get(thread.ident or 0)
+        finally:
+            if was_on:
+                gc.enable()
 
 
 def _afresh(value: Any) -> Any:

@@ -12,7 +12,9 @@ from boxwood.actors.host.address import Address
 from boxwood.actors.host.cell import Cell
 from boxwood.actors.host.mailbox import Letter
 from boxwood.actors.host.office import Office
+from boxwood.actors.host.reporting.report import Lost
 from boxwood.actors.host.session import Session, exit_as_seen
+from boxwood.actors.host.spans import Handling
 from boxwood.actors.host.timers import Timer
 from boxwood.transport.exit import Exit
 from boxwood.transport.frames import Done, Down
@@ -33,6 +35,9 @@ class Worker(Cell):
         self.terms = terms
         self.session = Session(office, self)
         self.handled = 0
+        #: The span of the letter in hand, if it is traced.
+        self.handling: Handling | None = None
+        self._handled_before = address.handled
         # A pool's member has its own mailbox, for events and timers, ahead of the pool's.
         self._sources = [address, address.pool] if address.pool else [address]
         self._in_hand: tuple[Address, Letter] | None = None
@@ -79,6 +84,8 @@ class Worker(Cell):
                 elif letter := source.mailbox.take(self.wake):
                     letter.holder = self.address
                     self._in_hand = (source, letter)
+                    if letter.trail:
+                        self.handling = letter.trail.take(self.address, letter.attempts + 1)
             if letter and self.terms.handler_timeout:
                 self.time_hook(self.terms.handler_timeout, "a handler ran past its handler_timeout")
         if letter and isinstance(letter.delivery, Down):
@@ -97,6 +104,9 @@ class Worker(Cell):
         if held is None:
             return
         source, letter = held
+        if handling := self.handling:
+            self.handling = None
+            handling.finish(None if isinstance(done.outcome, bytes) else from_wire(done.outcome))
         self.stopped_by_message = done.last
         self.address.handled += 1
         if source is self._sources[-1]:
@@ -120,21 +130,31 @@ class Worker(Cell):
                 deadline.cancel()
         for source in self._sources:
             source.mailbox.leave(self.wake)
-        if held:
-            self.had_message = True
-            self._lose(*held, exit)
+        self.had_message = held is not None
+        lost = self._lose(*held, exit) if held else None
+        handling = self.handling if held else None
+        report = self.draft_report(
+            exit, self.address.handled - self._handled_before, lost, handling.trace_id if handling else None
+        )
+        if handling:
+            self.handling = None
+            handling.crash(exit.cause, report)
 
-    def _lose(self, source: Address, letter: Letter, exit: Exit) -> None:
+    def _lose(self, source: Address, letter: Letter, exit: Exit) -> Lost:
+        letter.attempts += 1
+        awaited = letter.answer is not None and not letter.answer.done()
+        lost = Lost(letter.delivery, letter.answer is not None, "dropped", letter.attempts, self.terms.redeliver + 1)
         if not isinstance(letter.delivery, Down):  # That one was meant for this incarnation alone.
-            letter.attempts += 1
             letter.holder = None
             if letter.attempts <= self.terms.redeliver and source.mailbox.put_back(letter):
                 if letter.answer and letter.answer.done():  # Its asker gave up while it was in hand.
                     source.mailbox.withdraw(letter)
-                return
+                return lost._replace(fate="redelivered") if awaited or not lost.asked else lost
             seen = exit_as_seen(exit, of=self.address, by_box=letter.from_box)
             self.office.refuse(source, letter, ActorCrashed(f"{self.address.name} crashed: {exit}", seen))
+            lost = lost._replace(fate="failed" if awaited else "dropped" if lost.asked else "dead_letter")
         source.mailbox.settle(letter)
+        return lost
 
     def _stop_now(self) -> None:
         with self.lock:
