@@ -269,6 +269,13 @@ def test_no_cut_leaves_the_beginning_of_a_secret(convert):
         assert "sk" not in Excerpt(encode(convert("é" * padding + SECRET * 20)), secrecy).text
 
 
+def test_no_part_of_a_secret_is_left_beside_the_cut_in_a_long_error():
+    secrecy = Secrecy().including([SECRET])
+    for padding in range(len(SECRET)):
+        line = secrecy.line(str(boxwood.Exit("exception", 1, "x" * padding + SECRET * 200 + "x" * padding)))
+        assert not any(SECRET[start : start + 4] in line for start in range(len(SECRET) - 3))
+
+
 @given(st.binary(max_size=300))
 def test_any_bytes_give_one_plain_line(payload):
     assert Excerpt(payload, Secrecy()).text.isprintable()

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 import json
 import os
 import re
@@ -13,6 +14,11 @@ from boxwood.transport.text import printable
 HIDDEN = "<hidden>"
 # A shorter value could well be in a text by chance.
 SHORTEST_GUESSED = 8
+
+# What `clip` leaves in place of a text's middle.
+_CUT = " ... "
+_MAX_CUTS = 50
+_SHORTEST_PART = 4
 
 _SECRET_NAME = re.compile(
     r"(password|passwd|passphrase|secret|token|credential|authorization|cookie|(api|access|private|secret)[-_]?key)$",
@@ -51,7 +57,17 @@ class Secrecy:
     def hide(self, text: str) -> str:
         for spelling in self._spellings:
             text = text.replace(spelling, HIDDEN)
-        return text
+        # An error may have had its middle cut out before it came here, with part of a secret.
+        pieces = text.split(_CUT, _MAX_CUTS)
+        for index, spelling in itertools.product(range(1, len(pieces)), self._spellings):
+            before, after = pieces[index - 1], pieces[index]
+            start = before.find(spelling[:_SHORTEST_PART], max(0, len(before) - len(spelling)))
+            if start >= 0 and spelling.startswith(before[start:]):
+                pieces[index - 1] = before[:start] + HIDDEN
+            end = after.rfind(spelling[-_SHORTEST_PART:], 0, len(spelling)) + _SHORTEST_PART
+            if end >= _SHORTEST_PART and spelling.endswith(after[:end]):
+                pieces[index] = HIDDEN + after[end:]
+        return _CUT.join(pieces)
 
     def cut(self, text: str, limit: int) -> str:
         """The first `limit` characters, or fewer if that would leave the beginning of a secret."""
