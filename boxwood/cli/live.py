@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import codecs
+import importlib.util
 import io
 import os
 import sys
@@ -62,6 +63,24 @@ def tree(system: SystemOption = None, json: _Json = False) -> None:
     """Draw a running system's tree."""
     rows = _chosen(system).call(protocol.Status(usage=json))
     _show(listing.as_json(listing.nested(rows)) if json else listing.tree(rows))
+
+
+@app.command()
+def top(
+    interval: Annotated[float, typer.Option(min=0.1, max=3600, help="Seconds between updates.")] = 1,
+    system: SystemOption = None,
+) -> None:
+    """Watch a running system: its tree, load, logs and crashes."""
+    if importlib.util.find_spec("textual") is None:
+        raise BoxwoodError("top needs Textual: pip install 'boxwood[top]'")
+    chosen = _chosen(system)
+    if not (os.isatty(0) and os.isatty(1)):
+        raise BoxwoodError("top needs a terminal; `boxwood ps --json` is for programs")
+    from boxwood.cli.top import Top
+
+    screen = Top(chosen, interval)
+    screen.run()
+    raise typer.Exit(screen.return_code or 0)
 
 
 @app.command()
