@@ -264,6 +264,16 @@ def test_restart_reports_a_start_that_fails(start_tree, tmp_path):
         call(protocol.Restart("once"))
 
 
+def test_a_listing_hides_a_secret_as_the_log_does(start_tree, monkeypatch):
+    monkeypatch.setenv("SHOP_TOKEN", "open sesame")
+    ref = start_tree(tree()).ref("a")
+    with pytest.raises(boxwood.ActorCrashed):
+        ref.ask("raise KeyError(os.environ['SHOP_TOKEN'])")
+    ref.ask("0")
+    assert call(protocol.Status())[1]["exit"]["error"] == "KeyError: '<hidden>'"
+    assert "KeyError: '<hidden>'" in call(protocol.Crash("a"))
+
+
 def test_a_flood_of_output_is_bounded_in_memory_and_on_disk(tmp_path):
     source = """
         import logging, sys

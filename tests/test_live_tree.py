@@ -199,6 +199,7 @@ def test_what_a_guest_says_stays_plain_text_everywhere(shop):
         programs.read_until(events, "listening")
         error = boxwood("ask", "worker", json.dumps(f"exec({f'raise OSError({NASTY!r})'!r})"), status=1)
         event = events.stdout.read()
+    evaluate(shop, "0")  # The report is filed before the restart.
     log, log_as_json = boxwood("logs", "worker"), boxwood("logs", "worker", "--json")
     console = programs.read_until(shop.process, "owned")
     assert SPELT_OUT in error

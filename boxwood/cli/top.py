@@ -72,6 +72,8 @@ class Top(App[None]):
         DataTable:focus, DataTable:focus > .datatable--header { background-tint: transparent; }
         #details { height: 1fr; }
         .-wide #details { layout: horizontal; }
+        .-wide #report { width: 60%; }
+        .-narrow #report { height: 60%; }
         VerticalScroll { border: round $panel-lighten-2; border-title-color: $text; padding: 0 1; }
         VerticalScroll, DataTable { scrollbar-size: 1 1; scrollbar-color: $panel; scrollbar-background: $background; }
         VerticalScroll:focus { border: round $primary; }
@@ -90,7 +92,8 @@ class Top(App[None]):
         self._summary = Static(id="summary")
         self._table: DataTable[Text] = DataTable(cursor_type="row", cursor_foreground_priority="renderable")
         self._log_text, self._crash_text = Static(id="log"), Static(id="crash")
-        self._log_pane, self._crash_pane = VerticalScroll(self._log_text), VerticalScroll(self._crash_text)
+        self._log_pane = VerticalScroll(self._log_text)
+        self._crash_pane = VerticalScroll(self._crash_text, id="report")
 
     def compose(self) -> ComposeResult:
         yield self._summary
@@ -112,7 +115,10 @@ class Top(App[None]):
 
     @work
     async def action_restart(self) -> None:
-        if (row := self._rows.get(self._selected or "")) and await self.push_screen_wait(_Confirm(row)):
+        row = self._rows.get(self._selected or "")
+        if row is None:
+            return
+        if await self.push_screen_wait(_Confirm(row)):
             try:
                 await self._ask(protocol.Restart(row["name"]))
             except BoxwoodError as error:

@@ -6,9 +6,9 @@ from typing import Any
 
 from boxwood.actors.host.address import Address
 from boxwood.actors.host.office import Office
+from boxwood.actors.host.reporting.secrecy import Secrecy
 from boxwood.supervisors.observing import usage
 from boxwood.supervisors.status import status_of
-from boxwood.transport.text import clip
 
 _ERROR_CHARS = 500
 
@@ -20,21 +20,22 @@ def of(office: Office, *, with_usage: bool) -> list[dict[str, Any]]:
     for address in addresses:
         children[address.parent].append(address)
     usages = usage.measure(addresses) if with_usage else {}
+    secrecy = office.secrecy.with_environment()
     rows, unvisited = [], [each for top in children[None] for each in children[top]]
     while unvisited:
         address = unvisited.pop()
-        rows.append(_row(address, usages.get(address.name)))
+        rows.append(_row(address, usages.get(address.name), secrecy))
         unvisited += reversed(children[address])
     return rows
 
 
-def _row(address: Address, used: usage.Usage | None) -> dict[str, Any]:
+def _row(address: Address, used: usage.Usage | None, secrecy: Secrecy) -> dict[str, Any]:
     status, cell = status_of(address), address.cell
     started_at = cell.started_at if cell and not cell.exit else None
     exit = status.exit
     return vars(status) | {
         "exit": exit
-        and {"cause": exit.cause, "code": exit.code, "error": exit.error and clip(exit.error, _ERROR_CHARS)},
+        and {"cause": exit.cause, "code": exit.code, "error": exit.error and secrecy.cut(exit.error, _ERROR_CHARS)},
         "handled": sum(each.handled for each in list(address.members)) if address.kind == "pool" else address.handled,
         "crashes": sum(address.crashes.copy().values()),
         "uptime_seconds": started_at and round(time.monotonic() - started_at, 3),
