@@ -15,7 +15,7 @@ from contextlib import suppress
 _PR_SET_CHILD_SUBREAPER = 36
 _LOOK_AT_PARENT_SECONDS = 0.2
 _GRACE_SECONDS = 10
-_SIGNALS = {signal.SIGCHLD, signal.SIGTERM, signal.SIGINT, signal.SIGHUP}
+_SIGNALS = {signal.SIGCHLD, signal.SIGALRM, signal.SIGTERM, signal.SIGINT, signal.SIGHUP}
 
 
 class _Tether:
@@ -32,12 +32,14 @@ class _Tether:
 
     def reap(self, patience: float) -> bool:
         """Reap the children that end within `patience` seconds. False if told to stop."""
-        received = signal.sigtimedwait(_SIGNALS, patience)
+        # Not `sigtimedwait`: after a pause that outlasts its timeout, Python's reports a signal that never came.
+        signal.setitimer(signal.ITIMER_REAL, patience)
+        received = signal.sigwait(_SIGNALS)
         with suppress(ChildProcessError):
             while (ended := os.waitpid(-1, os.WNOHANG))[0]:
                 if ended[0] == self.child:
                     self.status = os.waitstatus_to_exitcode(ended[1])
-        return received is None or received.si_signo == signal.SIGCHLD
+        return received in (signal.SIGCHLD, signal.SIGALRM)
 
 
 def main(parent: int, command: list[str]) -> int:
