@@ -6,6 +6,7 @@ import secrets
 import shutil
 import stat
 from collections.abc import Callable
+from contextlib import suppress
 from pathlib import Path
 
 import filelock
@@ -50,6 +51,22 @@ def cached(workspace: Workspace, kind: str, key: str, what: str, build: Callable
 def identity(folder: Path) -> str:
     """Differs between two builds of one key, whose bytes may differ."""
     return (folder / ABOUT).read_text().partition("\n")[0]
+
+
+def key_of_copy(build: str) -> str:
+    """Under which to keep the files of the build with this identity, when they come from elsewhere."""
+    return digest(build)
+
+
+def find(workspace: Workspace, kind: str, build: str) -> Path | None:
+    """The folder with this identity, or a copy of it, if the cache has either."""
+    for file in workspace.base.glob(f"{kind}/*/{ABOUT}"):
+        with suppress(FileNotFoundError):  # It may be pruned until it is marked as used.
+            if file.parent.name == key_of_copy(build) or identity(file.parent) == build:
+                workspace.use(file.parent)
+                os.utime(file.parent)
+                return file.parent
+    return None
 
 
 def about(folder: Path) -> str:

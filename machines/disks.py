@@ -1,7 +1,6 @@
 """Makes an image into a disk."""
 
 import os
-from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -43,14 +42,3 @@ def disk(workspace: Workspace, steps: tuple[Step, ...], disk_mib: int) -> Disk:
     folder = cache.cached(workspace, "disks", cache.digest(image.name, disk_mib), what, build)
     python = msgspec.json.decode((folder / "python.json").read_bytes(), type=Python)
     return Disk(folder / "disk.raw", cache.identity(folder), python)
-
-
-def find(workspace: Workspace, disk_id: str) -> Path | None:
-    """That build of a disk, if the cache still has it."""
-    for file in workspace.base.glob("disks/*/disk.raw"):
-        with suppress(FileNotFoundError):  # It may be pruned until it is marked as used.
-            if cache.identity(file.parent) == disk_id:
-                workspace.use(file.parent)
-                os.utime(file.parent)
-                return file
-    return None

@@ -32,7 +32,6 @@ class GuestMachine:
     bulk: socket.socket | None = None
     pid: int
     node: str | None = None
-    lost: str | None = None
 
     def __init__(self, workspace: Workspace, context: zmq.Context[Any]) -> None:
         self.folder = workspace.new_folder("box")
@@ -52,6 +51,10 @@ class GuestMachine:
             return bool(self._process and self._process.is_running() and self._process.status() != "zombie")
         except psutil.Error:
             return False
+
+    @property
+    def lost(self) -> str | None:
+        return None
 
     def adopt(self, pid: int) -> None:
         self.pid = pid

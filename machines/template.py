@@ -4,8 +4,10 @@ from __future__ import annotations
 
 import shutil
 import weakref
-from dataclasses import dataclass
+from collections.abc import Callable
+from dataclasses import dataclass, field
 from pathlib import Path
+from typing import NamedTuple
 
 from boxwood.actors.host.backend import Hardware
 from boxwood.machines.disks import Disk
@@ -13,6 +15,13 @@ from boxwood.machines.workspace import Workspace
 
 #: All that a copy needs, beside the disk under its overlay.
 FILES = ("ram", "state", "disk.qcow2", "kernel-header")
+
+
+class Platform(NamedTuple):
+    """What a frozen machine's memory is sure to load into."""
+
+    qemu: str
+    cpu: str
 
 
 @dataclass(frozen=True, eq=False)
@@ -24,13 +33,26 @@ class Template:
     folder: Path
     #: It was taken from a box at work, whose processes wait for `Proceed`.
     suspended: bool = False
+    #: Called when a temporary one goes, perhaps by the garbage collector.
+    on_removal: list[Callable[[], None]] = field(default_factory=list)
+
+    @property
+    def id(self) -> str:
+        """Names these very files, which never change."""
+        return self.folder.name
 
     @classmethod
     def temporary(cls, workspace: Workspace, hardware: Hardware, disk: Disk, *, suspended: bool) -> Template:
         """With an empty folder, which goes when the template does. A running copy no longer needs it."""
         template = cls(hardware, disk, workspace.new_folder("template"), suspended)
-        weakref.finalize(template, shutil.rmtree, template.folder, ignore_errors=True).atexit = False
+        weakref.finalize(template, _remove, template.folder, template.on_removal).atexit = False
         return template
 
     def remove(self) -> None:
-        shutil.rmtree(self.folder, ignore_errors=True)
+        _remove(self.folder, self.on_removal)
+
+
+def _remove(folder: Path, callbacks: list[Callable[[], None]]) -> None:
+    shutil.rmtree(folder, ignore_errors=True)
+    while callbacks:
+        callbacks.pop()()

@@ -48,7 +48,7 @@ class _Vm(GuestMachine):
         return self._keeper.alive and super().alive
 
     @property
-    def lost(self) -> str | None:  # type: ignore[override]  # Nobody sets it on a local machine.
+    def lost(self) -> str | None:
         return None if self._keeper.alive else self._keeper.obituary
 
     def thaw(self, template: Template) -> None:

@@ -4,6 +4,8 @@ import dataclasses
 import secrets
 from concurrent.futures import Future
 
+import msgspec
+
 from boxwood.actors import futures
 from boxwood.actors.errors import SnapshotFailed
 from boxwood.actors.host.address import Address
@@ -39,7 +41,8 @@ class BoxCopier:
         name, opened = self._box.name, self._nursery.shelf.open(snapshot_id)
         plan = self._plan.starting_from(opened.origin, opened.occupant)
         plan.warn_if_stale(name, snapshot_id)
-        launching, taken = self._nursery.backend.launch(plan.spec), False
+        spec = msgspec.structs.replace(plan.spec, start_timeout=self._declaration.start_timeout)
+        launching, taken = self._nursery.backend.launch(spec), False
 
         def hand_over(cell: BoxCell, answer: Future[None]) -> None:
             nonlocal taken

@@ -9,11 +9,14 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import TYPE_CHECKING, Literal
 
+import msgspec
+
 from boxwood.actors.actor import Actor, Box
 from boxwood.actors.allow import ANY_ORDINARY, ONLY_REPLY, Allow
 from boxwood.actors.errors import NoSuchActor, StartFailed
 from boxwood.actors.host import pykka_child
 from boxwood.actors.host.address import Address
+from boxwood.actors.host.backend import Backend
 from boxwood.actors.host.box_cell import BoxCell
 from boxwood.actors.host.office import Office
 from boxwood.actors.host.reporting.report import Profile
@@ -71,16 +74,16 @@ class Nursery:
         self._successors: weakref.WeakKeyDictionary[Child | Pool, Child | Pool] = weakref.WeakKeyDictionary()
         self._lock = threading.RLock()
         self._closed = False
-        self._backend: LocalBackend | None = None  # A tree with no box needs no QEMU.
+        self._backend: Backend | None = None  # A tree with no box needs no QEMU.
         self._shelf: Shelf | None = None
         self._plans: weakref.WeakKeyDictionary[Child | Pool, Plan] = weakref.WeakKeyDictionary()
 
     @property
-    def backend(self) -> LocalBackend:
+    def backend(self) -> Backend:
         with self._lock:
             if self._closed:
                 raise StartFailed("the system has stopped")
-            self._backend = self._backend or LocalBackend(self._isolation)
+            self._backend = self._backend or self._make_backend()
             return self._backend
 
     @property
@@ -92,6 +95,8 @@ class Nursery:
 
     def prepare(self, declaration: Declaration) -> None:
         """Do the slow work for every box in it, on the caller's thread and under no start_timeout."""
+        if self._cluster is not None:
+            self._check_for_cluster(declaration)
         plans = {each: self._planner.declared(each) for each in _boxes(declaration) if each not in self._plans}
         for each, plan in plans.items():
             machine = machine_of(each)
@@ -107,7 +112,8 @@ class Nursery:
 
     def adopt(self, declaration: Child | Pool, plan: Plan) -> None:
         self.backend.prepare(plan.spec)
-        self._plans[declaration] = plan
+        spec = msgspec.structs.replace(plan.spec, start_timeout=declaration.start_timeout)
+        self._plans[declaration] = dataclasses.replace(plan, spec=spec)
 
     def reserve(self, declaration: Declaration) -> None:
         """Begin all of its machines side by side. Their hooks still run in order."""
@@ -149,6 +155,24 @@ class Nursery:
             self._shelf.close()
         if self._backend:
             self._backend.close()
+
+    def _make_backend(self) -> Backend:
+        if self._cluster is None:
+            return LocalBackend(self._isolation)
+        from boxwood.machines.cluster.backend import ClusterBackend
+
+        return ClusterBackend(self._cluster)
+
+    def _check_for_cluster(self, declaration: Declaration) -> None:
+        if self._isolation != "vm":
+            raise StartFailed("a cluster runs boxes in VMs, and cannot be used with process isolation")
+        for box in _boxes(declaration):
+            if mounts := machine_of(box).mounts:
+                raise StartFailed(
+                    f"{box.name} mounts {mounts[0].host_path}, and a box on a cluster cannot mount a folder of this "
+                    "host. Put the files in its image with Image.copy, or upload them"
+                )
+        _ = self.backend  # A wrong address shows now, even if the first box comes later.
 
 
 def _boxes(declaration: Declaration) -> list[Child | Pool]:

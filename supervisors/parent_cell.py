@@ -207,9 +207,7 @@ class ParentCell(Cell):
         if self.restart_due(slot, cell):
             uptime = time.monotonic() - (cell.started_at or 0)
             slot.streak = policy.streak_after(slot.streak, uptime, self._budget.window)
-            free = self.restart_is_free(cell) or cell.incident in self._incidents
-            if cell.incident and not free:
-                self._incidents.add(cell.incident)
+            free = self.restart_is_free(cell) or self._is_paid_for(cell)
             yield from self._restart(slot, exit, 0, free=free)
             return
         self.retire(slot)
@@ -219,6 +217,14 @@ class ParentCell(Cell):
             outcome = cell.outcome if isinstance(cell, ParentCell) and cell.outcome else exit
             yield self.ready  # As in OTP, a first start is finished before any exit ends the supervisor.
             self.wind_down(outcome, drain=True, final=not self._returns)
+
+    def _is_paid_for(self, cell: Cell | None) -> bool:
+        """Of the children that one incident ends, only the first to be asked about costs a restart."""
+        if cell is None or cell.incident is None:
+            return False
+        paid = cell.incident in self._incidents
+        self._incidents.add(cell.incident)
+        return paid
 
     def _restart(self, slot: Slot, exit: Exit, failed_starts: int, *, free: bool = False) -> Procedure[None]:
         if not free:
@@ -269,7 +275,8 @@ class ParentCell(Cell):
     def _retry(self, slot: Slot, group: list[Slot], failure: StartFailed, failed_starts: int) -> Procedure[None]:
         if slot.restarting is group:
             slot.streak += 1
-            yield from self._restart(slot, failure.exit or Exit("shutdown", 1, str(failure)), failed_starts)
+            exit = failure.exit or Exit("shutdown", 1, str(failure))
+            yield from self._restart(slot, exit, failed_starts, free=self._is_paid_for(slot.address.cell))
 
     def _give_up(self, slot: Slot, exit: Exit, failed_starts: int) -> Procedure[None]:
         name, budget = self.address.name, self._budget

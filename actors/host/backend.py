@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import socket
 from concurrent.futures import Future
+from pathlib import Path
 from typing import TYPE_CHECKING, Protocol
 
 import msgspec
@@ -13,6 +14,7 @@ from boxwood.transport.control import FromAgent
 from boxwood.transport.frames import FromActor, Load
 
 if TYPE_CHECKING:
+    from boxwood.machines.snapshots.shelf import Shelf
     from boxwood.transport.link import Link
 
 
@@ -44,6 +46,8 @@ class Spec(msgspec.Struct, frozen=True):
     #: Specs with one id can use each other's spare machines. None for one that is launched only once.
     id: str | None
     origin: Origin | None = None
+    #: How long its launch may wait for room in a cluster.
+    start_timeout: float = 60
 
 
 class Occupant(msgspec.Struct, frozen=True):
@@ -66,8 +70,10 @@ class Incarnation(Protocol):
     pid: int
     #: Where in a cluster it is. None on this host.
     node: str | None
-    #: Set before its links close, if it went with its whole node: why, in the same words for each machine there.
-    lost: str | None
+
+    @property
+    def lost(self) -> str | None:
+        """Asked once it has died or fallen silent. If its whole node or keeper did: why, in the same words for each."""
 
     def check_room(self) -> None:
         """Raises `SnapshotFailed` if `capture` would fill the host's disk."""
@@ -90,6 +96,9 @@ class Backend(Protocol):
 
     def launch(self, spec: Spec) -> Future[Incarnation]:
         """The caller passes the future to `discard` in the end."""
+
+    def shelf(self, state_dir: Path) -> Shelf:
+        """For snapshots of its machines."""
 
     def close(self) -> None: ...
 

@@ -92,7 +92,7 @@ class BoxCell(Worker):
             self.post,
             self._send_control,
             self._read_control,
-            lambda: self._conclude(self._finished or SILENCE),
+            lambda: self._conclude(self._finished or self._loss() or SILENCE),
         )
         self._output = BoxOutput(self.address.name, self.address.output_quota, self.address.journal)
         self._console = Console()
@@ -307,7 +307,7 @@ class BoxCell(Worker):
                 return
         if self._machine.control.peer_gone:
             self._drain_mailbox()
-            self._conclude(self._finished or self._machine_failure())
+            self._conclude(self._finished or self._loss() or self._machine_failure())
 
     def _hear_exit(self, exited: Exited) -> None:
         self._output_is_whole = True
@@ -334,10 +334,11 @@ class BoxCell(Worker):
         if not self._console.read(self._machine.console):
             self._inbox.unwatch(self._machine.console.fileno())
 
+    def _loss(self) -> Exit | None:
+        self.incident = lost = self._machine.lost
+        return Exit("machine_failed", 1, lost) if lost else None
+
     def _machine_failure(self) -> Exit:
-        if lost := self._machine.lost:
-            self.incident = lost
-            return Exit("machine_failed", 1, lost)
         self._console.read(self._machine.console)
         panic = self._console.panic
         return Exit("machine_failed", 1, f"its kernel panicked: {panic}" if panic else "its machine vanished")

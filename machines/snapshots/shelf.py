@@ -11,16 +11,18 @@ from boxwood.actors.host.backend import Occupant, Origin, Spec
 from boxwood.actors.host.journal import log
 from boxwood.actors.image import describe
 from boxwood.actors.snapshot import Snapshot
-from boxwood.machines import cache, disks, hypervisor
+from boxwood.machines import cache, hypervisor
 from boxwood.machines.disks import Disk
 from boxwood.machines.keeper import hand_to_qemu
 from boxwood.machines.room import check_room
 from boxwood.machines.snapshots.clerk import Clerk
 from boxwood.machines.snapshots.pages import Like
 from boxwood.machines.snapshots.store import BASE_DISK, Record, Store
-from boxwood.machines.template import FILES, Template
+from boxwood.machines.template import FILES, Platform, Template
 from boxwood.machines.vm import VmFactory
 from boxwood.machines.workspace import Workspace
+
+OTHER_CPU = "it was taken on another kind of CPU, or with another accelerator"
 
 
 @dataclass(frozen=True)
@@ -31,7 +33,8 @@ class Opened:
 
 
 class Shelf:
-    def __init__(self, store: Store, workspace: Workspace, factory: VmFactory) -> None:
+    def __init__(self, store: Store, workspace: Workspace, factory: VmFactory | None) -> None:
+        """With no `factory` the machines run elsewhere, and a subclass says where."""
         self._store = store
         self._workspace = workspace
         self._factory = factory
@@ -43,6 +46,7 @@ class Shelf:
 
     def save(self, box: str, template: Origin, occupant: Occupant) -> Snapshot:
         assert isinstance(template, Template)
+        platform = self._gather(template)
         record = Record(
             box=box,
             created=datetime.now(UTC),
@@ -50,8 +54,8 @@ class Shelf:
             occupant=occupant,
             disk_id=template.disk.id,
             python=template.disk.python,
-            qemu=hypervisor.qemu_identity(),
-            cpu=hypervisor.cpu_identity(),
+            qemu=platform.qemu,
+            cpu=platform.cpu,
         )
         files = {BASE_DISK: template.disk.path} | {name: template.folder / name for name in FILES}
         latest = self._latest  # Held, so that its files stay.
@@ -87,14 +91,20 @@ class Shelf:
             log.warning("the snapshot %s gives back its files, but not its memory, since %s", snapshot_id, obstacle)
             booted = Template.temporary(self._workspace, record.hardware, disk, suspended=False)
             (template.folder / "disk.qcow2").rename(booted.folder / "blank.qcow2")
-            self._factory.boot_into(booted)
+            if self._factory:
+                self._factory.boot_into(booted)
             return booted
         self._latest = (record, template)
         return template
 
+    def _gather(self, template: Template) -> Platform:
+        """See that its files are on this host, and say on what it was taken."""
+        return Platform(hypervisor.qemu_identity(), hypervisor.cpu_identity())
+
     def _obstacle(self, record: Record, template: Template) -> str | None:
+        assert self._factory is not None
         if record.cpu != hypervisor.cpu_identity():
-            return "it was taken on another kind of CPU, or with another accelerator"
+            return OTHER_CPU
         if record.qemu != hypervisor.qemu_identity():  # A new build of the same version will still load it.
             try:
                 self._factory.make(Spec(record.hardware, None, None, template)).close()
@@ -106,11 +116,11 @@ class Shelf:
         def build(folder: Path) -> None:
             self._clerk.run(self._store.extract, snapshot_id, {BASE_DISK: folder / BASE_DISK}, {})
 
-        path = disks.find(self._workspace, record.disk_id)
-        if path is None:
+        folder = cache.find(self._workspace, "disks", record.disk_id)
+        if folder is None:
             what = f"the disk of a snapshot of {describe(record.hardware.image)}"
-            path = cache.cached(self._workspace, "disks", cache.digest(record.disk_id), what, build) / BASE_DISK
-        return Disk(path, record.disk_id, record.python)
+            folder = cache.cached(self._workspace, "disks", cache.key_of_copy(record.disk_id), what, build)
+        return Disk(folder / BASE_DISK, record.disk_id, record.python)
 
 
 def _like(latest: tuple[Record, Template] | None) -> dict[str, Like]:
