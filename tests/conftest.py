@@ -23,7 +23,7 @@ pytest_plugins = ["pytester"]
 
 
 # Files run side by side. These go first, so that no long one is left to run alone at the end.
-LONGEST = ["first_use", "history", "images", "snapshots", "accounting", "desktop", "hostile", "machines", "examples"]
+LONGEST = ["cluster", "history", "first_use", "snapshots", "desktop", "images", "accounting", "examples", "machines"]
 
 
 def pytest_collection_modifyitems(items):
@@ -39,7 +39,7 @@ def warm_up():
 @pytest.hookimpl(wrapper=True, tryfirst=True)
 def pytest_runtest_protocol(item):
     """Build the default image before the timeout of the first test that needs it starts to run."""
-    if item.get_closest_marker("vm") and not item.get_closest_marker("empty_cache"):
+    if item.get_closest_marker("vm"):
         warm_up()
     return (yield)
 
