@@ -1,5 +1,6 @@
 """Boxes on a real Ray cluster, which the whole file shares. The tests that harm it come last."""
 
+import asyncio
 import collections
 import itertools
 import json
@@ -13,10 +14,13 @@ from contextlib import closing, contextmanager, suppress
 
 import psutil
 import pytest
+from textual.widgets import DataTable
 
 import boxwood
 from boxwood import ActorCrashed, Box, Child, Machine, Mount, StartFailed, Supervisor
+from boxwood.cli.top import Top
 from boxwood.machines.cluster import gateway, pump, wire
+from boxwood.supervisors.control import client
 
 from support import programs
 from support.programs import BOXWOOD, EXAMPLES, REPOSITORY
@@ -74,6 +78,15 @@ def placed(system, max_restarts=0, hooks=None, **wanted):
 
 def node_of(system, ref):
     return system.status()[ref.name].node
+
+
+async def nodes_in_top(boxes):
+    app = Top(client.choose(str(os.getpid())), 1)
+    async with app.run_test() as pilot:
+        table = app.query_one(DataTable)
+        while not table.row_count:
+            await pilot.pause(0.02)
+        return [table.get_cell(box.name, "NODE").plain for box in boxes]
 
 
 def path_with(folder, *names):
@@ -209,6 +222,7 @@ def test_the_tree_commands_files_and_crashes_are_as_on_one_host(system):
     data = os.urandom(3 << 20)
     with placed(system, max_restarts=2, w1=1, w2=1) as boxes:  # One for each carrier.
         drawn = programs.run(*BOXWOOD, "tree", "--system", os.getpid()).stdout
+        assert asyncio.run(nodes_in_top(boxes)) == ["w1", "w2"]
         for box, node in zip(boxes, ["w1", "w2"], strict=True):
             assert re.search(rf"{box.name} .* on {node}", drawn), drawn
             box.write("/data", data)
