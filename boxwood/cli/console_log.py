@@ -27,7 +27,7 @@ class _ConsoleHandler(logging.Handler):
             if self._console.is_terminal:
                 self._console.print(Text.assemble((stamp, "dim"), (text, style)))  # A `Text` is never markup.
             else:
-                print(stamp + text, flush=True)
+                print(f"{stamp}{text}\n", end="", flush=True)  # One write, so that no actor's print splits it.
         except OSError:
             pass  # The reader has gone, as after `| head`. That is no reason to crash an actor.
 
