@@ -44,10 +44,13 @@ def pytest_runtest_protocol(item):
     return (yield)
 
 
+ABOUT_RESTARTS = ("accounting", "lifecycle", "machines", "pools", "snapshots", "soak")
+
+
 @pytest.fixture(autouse=True)
 def fewer_spares(request, monkeypatch):
     """A spare machine costs as much as the test's own, so only the files that are about restarts have them."""
-    if request.path.stem.removeprefix("test_") not in ("accounting", "lifecycle", "machines", "pools", "snapshots"):
+    if request.path.stem.removeprefix("test_") not in ABOUT_RESTARTS:
         monkeypatch.setattr(backend, "MAX_SPARES", 0)
 
 

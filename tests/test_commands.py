@@ -3,8 +3,6 @@
 import asyncio
 import hashlib
 import os
-import pty
-import select
 import subprocess
 from concurrent.futures import ThreadPoolExecutor
 
@@ -14,7 +12,7 @@ import boxwood
 from boxwood import ActorCrashed, BoxRef, Child, ExecResult, Machine, NoSuchActor, NotAllowed, Supervisor
 
 from support import programs
-from support.programs import BOXWOOD
+from support.programs import BOXWOOD, on_a_terminal
 from support.puppets import BoxPuppet, HostPuppet
 
 pytestmark = pytest.mark.vm
@@ -176,30 +174,11 @@ def test_boxwood_exec_passes_on_bytes_and_status(tmp_path):
     assert programs.run(*BOXWOOD, "exec", "--timeout", "0.5", "--", "sleep", "99").returncode == 124
 
 
-def on_a_terminal(arguments, *dialogue):
-    master, slave = pty.openpty()
-    seen = b""
-    with subprocess.Popen([*BOXWOOD, *arguments], stdin=slave, stdout=slave, stderr=slave) as program:
-        try:
-            for cue, keys in dialogue:
-                while cue not in seen:
-                    assert select.select([master], [], [], 60)[0], seen
-                    seen += os.read(master, 4096)
-                seen = seen.partition(cue)[2]
-                os.write(master, keys)
-            return program.wait(60)
-        finally:
-            program.kill()
-            os.close(master)
-            os.close(slave)
-
-
 def test_boxwood_exec_shows_a_terminal_plain_text():
     assert on_a_terminal(["exec", "--", "printf", r"\033[2Jhello"], (rb"\x1b[2Jhello", b"")) == 0
 
 
 def test_boxwood_shell_is_interactive():
-    busy = b"sh -c 'echo $((6 * 7)); exec sleep 908'\n"
-    assert (
-        on_a_terminal(["shell"], (b"# ", b"tty\n"), (b"/dev/pts/", busy), (b"42", b"\x03"), (b"# ", b"exit 5\n")) == 5
-    )
+    """No cue can occur in the prompt, which holds a random hostname."""
+    interrupt = [(b"/dev/pts/", b"tr a-z A-Z\nbusy\n"), (b"BUSY", b"\x03")]
+    assert on_a_terminal(["shell"], (b"# ", b"tty\n"), *interrupt, (b"# ", b"exit 5\n")) == 5

@@ -4,12 +4,9 @@ import asyncio
 import io
 import json
 import os
-import pty
 import re
-import select
 import subprocess
 import sys
-import termios
 import urllib.request
 from contextlib import contextmanager, redirect_stderr, redirect_stdout
 from types import SimpleNamespace
@@ -22,7 +19,7 @@ from boxwood.cli.top import Top
 from boxwood.supervisors.control import client, protocol
 
 from support import programs
-from support.programs import BOXWOOD
+from support.programs import BOXWOOD, on_a_terminal
 
 pytestmark = pytest.mark.vm
 
@@ -158,29 +155,6 @@ def test_a_command_ends_with_its_client(shop):
         pid = int(process.stdout.readline())
     while evaluate(shop, f"__import__('os').path.exists('/proc/{pid}')"):
         pass
-
-
-def on_a_terminal(words, *dialogue):
-    """Waits for each cue and types its keys. Gives the exit status."""
-    ours, theirs = pty.openpty()
-    termios.tcsetwinsize(ours, (31, 120))
-    with subprocess.Popen([*BOXWOOD, *words], stdin=theirs, stdout=theirs, stderr=theirs) as program:
-        try:
-            seen = b""
-            for cue, keys in dialogue:
-                while cue not in seen:
-                    assert select.select([ours], [], [], 60)[0], seen
-                    seen += os.read(ours, 65536)
-                seen = seen.partition(cue)[2]
-                os.write(ours, keys)
-            while program.poll() is None:  # What it draws must be read, or it would wait.
-                if select.select([ours], [], [], 0.05)[0]:
-                    os.read(ours, 65536)
-            return program.returncode
-        finally:
-            program.kill()
-            os.close(ours)
-            os.close(theirs)
 
 
 def test_shell_is_interactive_and_exec_shows_a_terminal_plain_text(shop):

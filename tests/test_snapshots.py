@@ -32,7 +32,7 @@ from boxwood import (
     Supervisor,
 )
 from boxwood.actors import futures
-from boxwood.machines import disks, hypervisor, room
+from boxwood.machines import cache, hypervisor, room
 from boxwood.machines.snapshots import shelf
 from boxwood.machines.snapshots.clerk import Clerk
 from boxwood.transport.control import Transfer
@@ -181,7 +181,7 @@ def test_a_restore_rewinds_memory_processes_and_disk_and_is_no_crash(stored):
 
 def test_a_box_declared_with_a_snapshot_restarts_from_it_though_the_cache_has_lost_its_disk(stored, monkeypatch):
     state, snapshot = stored
-    monkeypatch.setattr(disks, "find", lambda *_: None)
+    monkeypatch.setattr(cache, "find", lambda *_: None)
     with boxwood.start(from_snapshot(snapshot, env={"NEW": "yes"}), state_dir=state) as system:
         b = system.ref("b")
         for _ in range(2):

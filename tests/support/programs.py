@@ -1,8 +1,11 @@
 """Runs programs as a user would, and watches what they leave behind."""
 
 import os
+import pty
+import select
 import subprocess
 import sys
+import termios
 import textwrap
 from contextlib import contextmanager
 from pathlib import Path
@@ -50,6 +53,29 @@ def read_until(process, text):
         if text in line:
             return line
     raise AssertionError(f"it ended without printing {text!r}:\n{''.join(seen)}")
+
+
+def on_a_terminal(words, *dialogue):
+    """Waits for each cue and types its keys. Gives the exit status."""
+    ours, theirs = pty.openpty()
+    termios.tcsetwinsize(ours, (31, 120))
+    with subprocess.Popen([*BOXWOOD, *words], stdin=theirs, stdout=theirs, stderr=theirs) as program:
+        try:
+            seen = b""
+            for cue, keys in dialogue:
+                while cue not in seen:
+                    assert select.select([ours], [], [], 60)[0], seen
+                    seen += os.read(ours, 65536)
+                seen = seen.partition(cue)[2]
+                os.write(ours, keys)
+            while program.poll() is None:  # What it draws must be read, or it would wait.
+                if select.select([ours], [], [], 0.05)[0]:
+                    os.read(ours, 65536)
+            return program.returncode
+        finally:
+            program.kill()
+            os.close(ours)
+            os.close(theirs)
 
 
 def descendants(pid):
