@@ -20,6 +20,8 @@ _PRELOADED = (
     *("argparse", "copy", "dataclasses", "datetime", "gzip", "hashlib", "json", "logging", "math"),
     *("pathlib", "queue", "random", "re", "shutil", "string", "subprocess", "tempfile", "textwrap"),
 )
+# Each of these timers would wake an idle machine. The heartbeat is its watchdog.
+_QUIET = {"kernel/watchdog": "0", "vm/compaction_proactiveness": "0", "vm/stat_interval": "60"}
 _PORT_WAIT_SECONDS = 30
 
 
@@ -29,6 +31,9 @@ def main() -> None:
     for name, target in [("fd", ""), ("stdin", "/0"), ("stdout", "/1"), ("stderr", "/2")]:
         os.symlink(f"/proc/self/fd{target}", f"/dev/{name}")
     kernel.bring_up_loopback()
+    for setting, value in _QUIET.items():
+        with suppress(OSError):
+            Path("/proc/sys", setting).write_text(value)
     for module in _PRELOADED:
         with suppress(ImportError):
             importlib.import_module(module)

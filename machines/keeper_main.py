@@ -42,6 +42,9 @@ _PR_SET_THP_DISABLE = 41
 _LOG_CHECK_MS = 2_000
 _MAX_LOG_BYTES = 1024 * 1024
 _MIGRATION_SECONDS = 60
+# The guest never uses its interval timer, which QEMU starts and which would wake it 36 times a second. One last count
+# ends that. To leave the device out would be simpler, but stored snapshots have it.
+_STOP_THE_PIT = ((0x43, 0x30), (0x40, 1), (0x40, 0))
 _BUFFER_BYTES = 1024 * 1024
 
 
@@ -88,6 +91,8 @@ class Keeper:
     def freeze(self, order: Freeze) -> None:
         domain, path = self._migrating(order.name)
         domain.suspend()
+        for port, value in _STOP_THE_PIT:
+            _monitor(domain, "human-monitor-command", **{"command-line": f"o /b {port} {value}"})
         with _outgoing(domain, path) as stream, open(order.state, "wb") as state:
             shutil.copyfileobj(stream, state)
 
