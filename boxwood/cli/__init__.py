@@ -1,5 +1,6 @@
 """The `boxwood` command. Each subcommand imports what it needs, so that `--help` is quick."""
 
+import gc
 import sys
 from typing import Annotated
 
@@ -35,6 +36,7 @@ def doctor(
 
 
 def main() -> None:
+    gc.freeze()  # Or the exit spends a sixth of a short command collecting what was imported.
     try:
         app(prog_name="boxwood")
     except GaveUp:
