@@ -15,7 +15,7 @@ from boxwood.actors.errors import SnapshotFailed, StartFailed
 from boxwood.actors.host.backend import Hardware, Spec
 from boxwood.actors.host.journal import log
 from boxwood.actors.image import describe
-from boxwood.machines import cache, disks, domain, hypervisor, initramfs, progress, requirements, tools
+from boxwood.machines import cache, disks, hypervisor, initramfs, progress, requirements, tools
 from boxwood.machines.disks import Disk
 from boxwood.machines.domain import Domain
 from boxwood.machines.guest_machine import GuestMachine
@@ -30,6 +30,7 @@ from boxwood.transport.limits import MIB
 # machine never reads. The kernel's header is enough to give it the same devices.
 _KERNEL_HEADER_BYTES = 64 * 1024
 _CONNECT_SECONDS = 30
+_SHAPING_A_TEMPLATE = ("vm.py", "domain.py", "keeper_main.py")
 
 _tsc_khz = functools.cache(hypervisor.tsc_khz)
 
@@ -118,7 +119,7 @@ class VmFactory:
             self.boot_into(Template(hardware, disk, folder))
 
         kernel, wheel, runtime = self._boot_files(disk)
-        sources = [Path(file).read_bytes() for file in (__file__, domain.__file__)]
+        sources = [Path(__file__).with_name(name).read_bytes() for name in _SHAPING_A_TEMPLATE]
         ingredients = (disk.id, cache.identity(kernel), wheel.name, runtime, sources)
         key = cache.digest(hardware.memory_mib, hardware.cpus, hypervisor.fingerprint(), *ingredients)
         what = f"a template with memory_mib={hardware.memory_mib}, cpus={hardware.cpus} of {describe(hardware.image)}"
