@@ -276,5 +276,6 @@ def test_check_needs_no_qemu_and_no_utf_8_locale_and_writes_nothing(tmp_path):
 @pytest.mark.vm
 def test_the_example_runs_from_any_folder(tmp_path):
     result = programs.run(*BOXWOOD, "run", EXAMPLES / "shop.toml", cwd=tmp_path)
+    # A log line may land between a quote and its newline.
     quotes = re.findall(r"^tea at .*?: (\d\.\d\d|refused \(\w+\))", result.stdout, re.MULTILINE)
     assert (result.returncode, quotes) == (0, ["3.60", "refused (exception)", "3.00"]), result.stdout + result.stderr

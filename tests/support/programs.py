@@ -7,6 +7,7 @@ import subprocess
 import sys
 import termios
 import textwrap
+import time
 from contextlib import contextmanager
 from pathlib import Path
 
@@ -68,7 +69,9 @@ def on_a_terminal(words, *dialogue):
                     seen += os.read(ours, 65536)
                 seen = seen.partition(cue)[2]
                 os.write(ours, keys)
+            deadline = time.monotonic() + 60
             while program.poll() is None:  # What it draws must be read, or it would wait.
+                assert time.monotonic() < deadline, "it did not end"
                 if select.select([ours], [], [], 0.05)[0]:
                     os.read(ours, 65536)
             return program.returncode
