@@ -2,10 +2,8 @@
 
 import errno
 import fcntl
-import itertools
 import os
 import signal
-import socket
 import termios
 from collections.abc import Callable
 from contextlib import suppress
@@ -14,16 +12,16 @@ from dataclasses import dataclass
 from boxwood.guest import bulk, command, kernel, mounts, transfer
 from boxwood.guest.cgroups import Group, Groups
 from boxwood.guest.forking import leave_the_agent
+from boxwood.guest.network.connections import Network
 from boxwood.guest.poller import Poller
 from boxwood.transport import control
-from boxwood.transport.control import CERTIFICATES_PATH, ERRORS, INPUT, OUTPUT, Ended
+from boxwood.transport.control import ERRORS, INPUT, OUTPUT, Ended
 from boxwood.transport.framing import Frame
 from boxwood.transport.lanes import WINDOW_BYTES, Lanes
+from boxwood.transport.network import NetworkJob
 
 # The number of a command that was started before this machine was copied.
 _NOBODYS = 0
-# `update-ca-certificates` makes the bundle anew, from the system's certificates and those in this folder.
-_LOCAL_CERTIFICATE_PATH = "/usr/local/share/ca-certificates/boxwood-proxy.crt"
 
 
 @dataclass
@@ -45,13 +43,14 @@ class Jobs:
         self._lanes = Lanes(send, poller)
         self._groups = groups
         self._children: dict[int, _Child] = {}
-        self._connections = itertools.count(-1, -1)
+        self._network = Network(send, poller, self._lanes)
         self._relays: dict[int, str] = {}
-        self._proxy: socket.socket | None = None
 
     def obey(self, frame: control.Job | control.Kill | control.Resize | control.Data | control.Ack) -> None:
         if isinstance(frame, control.Data | control.Ack):
             self._lanes.receive(frame)
+        elif isinstance(frame, NetworkJob):
+            self._network.start(frame)
         elif isinstance(frame, control.Kill | control.Resize):
             for pid, child in list(self._children.items()):
                 if child.job == frame.job:
@@ -94,10 +93,7 @@ class Jobs:
             child.input, child.job = inputs.pop(child.job, child.input), _NOBODYS
         for fd in inputs.values():
             os.close(fd)
-        if self._proxy:
-            self._poller.unwatch(self._proxy.fileno())
-            self._proxy.close()
-            self._proxy = None
+        self._network.disown()
 
     def _start(self, frame: control.Job) -> None:
         match frame:
@@ -115,17 +111,10 @@ class Jobs:
                 self._relays[pid] = frame.path
                 os.close(device)
                 self._send(Ended(frame.job, 0))
-            case control.Dial():
-                connection = _dial(frame.port)
-                self._lanes.bridge(frame.job, connection, sends=OUTPUT, receives=INPUT)
-                self._send(Ended(frame.job, 0))
-            case control.Equip():
-                self._equip(frame)
 
     def _refuse(self, frame: control.Job, error: OSError) -> None:
         """The host has opened the job's lanes, and must see each of them end."""
-        if not isinstance(frame, control.Equip):
-            self._lanes.refuse(frame.job, sends=OUTPUT, receives=INPUT)
+        self._lanes.refuse(frame.job, sends=OUTPUT, receives=INPUT)
         if isinstance(frame, control.Run):
             for data in (f"cannot start a process: {error.strerror}\n".encode(), b""):
                 self._send(control.Data(frame.job, ERRORS, data))
@@ -181,46 +170,6 @@ class Jobs:
                 os.close(fd)
         if child.group:
             self._groups.give_back(child.group, killed=child.killed)
-
-    def _equip(self, frame: control.Equip) -> None:
-        if frame.certificate:
-            _trust(frame.certificate)
-        self._proxy = listener = socket.create_server(("127.0.0.1", control.PROXY_PORT), backlog=256)
-        listener.setblocking(False)
-
-        def accept() -> None:
-            with suppress(OSError):
-                connection, job = listener.accept()[0], next(self._connections)
-                self._lanes.bridge(job, connection, sends=OUTPUT, receives=INPUT)
-                self._send(control.Connected(job))
-
-        self._poller.watch(listener.fileno(), accept)
-        self._send(Ended(frame.job, 0))
-
-
-def _trust(certificate: bytes) -> None:
-    for path in (CERTIFICATES_PATH, _LOCAL_CERTIFICATE_PATH):
-        os.makedirs(os.path.dirname(path), exist_ok=True)
-    with open(CERTIFICATES_PATH, "a+b") as trusted:
-        trusted.seek(0)
-        if certificate not in trusted.read():
-            trusted.write(b"\n" + certificate)
-    with open(_LOCAL_CERTIFICATE_PATH, "wb") as local:
-        local.write(certificate)
-
-
-def _dial(port: int) -> socket.socket:
-    """On loopback a connection is made or refused at once, unless the server's backlog is full.
-
-    Then the server gets a moment to catch up, and the kernel goes on trying.
-    """
-    for family, address in ((socket.AF_INET, "127.0.0.1"), (socket.AF_INET6, "::1")):
-        connection = socket.socket(family)
-        connection.settimeout(0.2)
-        if connection.connect_ex((address, port)) in (0, errno.EAGAIN):
-            return connection
-        connection.close()
-    raise OSError(errno.ECONNREFUSED, os.strerror(errno.ECONNREFUSED))
 
 
 def _streams(frame: control.Job) -> tuple[list[int], list[int]]:

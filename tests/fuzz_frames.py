@@ -11,7 +11,7 @@ from pathlib import Path
 import atheris
 
 with atheris.instrument_imports(include=["boxwood"]):
-    from boxwood.transport import control, frames, requests
+    from boxwood.transport import control, frames, network, requests
     from boxwood.transport.archive import Entry
     from boxwood.transport.framing import HEADER, ProtocolError, Unpacker, pack
     from boxwood.transport.value_count import holds_more_than
@@ -27,7 +27,7 @@ SEEDS = [
     control.Exited(-9, True),
     control.Data(1, 1, b"data"),
     control.Ack(1, 0, 10),
-    control.Connected(-1),
+    network.Connected(-1),
     Entry([b"a", b"b"], "link", 0o644, 0, b"target"),
 ]
 

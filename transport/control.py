@@ -11,10 +11,9 @@ import msgspec
 
 from boxwood.transport.framing import Frame
 from boxwood.transport.limits import MIB
+from boxwood.transport.network import FromNetwork, NetworkJob
 
 INPUT, OUTPUT, ERRORS = 0, 1, 2
-PROXY_PORT = 3128
-CERTIFICATES_PATH = "/etc/ssl/certs/ca-certificates.crt"
 #: The largest frame that an agent of level 2 takes. One of level 1 takes `MAX_CONTROL_FRAME_BYTES`.
 MAX_TO_AGENT_BYTES = 2 * MIB
 #: In place of an errno: a transfer's path is a device, a socket or a pipe.
@@ -54,13 +53,6 @@ class Locate(Frame):
     number: int | None
 
 
-class Equip(Frame):
-    """Listen for connections to the host's proxy, and trust its certificate, if it has one."""
-
-    job: int
-    certificate: bytes
-
-
 class Run(Frame):
     job: int
     argv: list[str]
@@ -95,13 +87,6 @@ class MountAt(Frame):
     read_only: bool
 
 
-class Dial(Frame):
-    """Connect to a port on the guest's loopback."""
-
-    job: int
-    port: int
-
-
 class Kill(Frame):
     job: int
 
@@ -127,7 +112,7 @@ class Ack(Frame):
     size: Annotated[int, msgspec.Meta(ge=0)]
 
 
-Job = Equip | Run | Transfer | ExtentTransfer | MountAt | Dial
+Job = Run | Transfer | ExtentTransfer | MountAt | NetworkJob
 ToAgent = Begin | Suspend | Proceed | Ping | Locate | Job | Kill | Resize | Data | Ack
 
 
@@ -162,10 +147,4 @@ class Ended(Frame):
     status: Annotated[int, msgspec.Meta(ge=-64, le=255)]
 
 
-class Connected(Frame):
-    """A program in the guest has connected to the proxy's port."""
-
-    job: Annotated[int, msgspec.Meta(lt=0)]
-
-
-FromAgent = Booted | Suspended | Pong | Output | Exited | Ended | Connected | Data | Ack
+FromAgent = Booted | Suspended | Pong | Output | Exited | Ended | FromNetwork | Data | Ack

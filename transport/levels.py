@@ -9,4 +9,4 @@ and raise `LEVEL` first if the present one has been released.
 #: The level of every snapshot that records none.
 FIRST_LEVEL = 1
 #: The level of a guest that boots with this release.
-LEVEL = 2
+LEVEL = 3

@@ -7,7 +7,7 @@ from typing import Annotated
 import typer
 
 from boxwood.actors.errors import BoxwoodError, GaveUp
-from boxwood.cli import images, live, sandboxes, snapshots, trees
+from boxwood.cli import images, live, mcp, sandboxes, serve, snapshots, trees
 from boxwood.cli.desktop.commands import app as desktop_app
 from boxwood.cli.history.commands import app as history_app
 from boxwood.transport.text import printable
@@ -21,6 +21,8 @@ app = typer.Typer(
 app.add_typer(trees.app)
 app.add_typer(live.app)
 app.add_typer(sandboxes.app)
+app.add_typer(mcp.app)
+app.add_typer(serve.app)
 app.add_typer(images.app, name="images")
 app.add_typer(snapshots.app, name="snapshots")
 app.add_typer(history_app, name="history")

@@ -11,15 +11,15 @@ from collections.abc import Callable, Mapping
 from boxwood.actors.access import HostPattern
 from boxwood.actors.errors import StartFailed
 from boxwood.actors.host.box.backend import Hardware
-from boxwood.actors.host.box.guest_jobs import ServeProxy
+from boxwood.actors.host.box.services import ServeProxy
 from boxwood.actors.machine import Machine
 from boxwood.machines.services import secrets
 from boxwood.machines.services.egress import Egress
 from boxwood.machines.services.mounts import fuse
 from boxwood.machines.services.mounts.quota import WriteQuota
 from boxwood.machines.services.proxy import Proxy
-from boxwood.transport.control import CERTIFICATES_PATH, PROXY_PORT
 from boxwood.transport.limits import MIB
+from boxwood.transport.network import CERTIFICATES_PATH, PROXY_PORT
 
 _TRUST_VARIABLES = ("SSL_CERT_FILE", "REQUESTS_CA_BUNDLE", "CURL_CA_BUNDLE", "PIP_CERT", "NODE_EXTRA_CA_CERTS")
 

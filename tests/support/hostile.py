@@ -9,7 +9,7 @@ from pathlib import Path
 import msgspec
 
 from boxwood import Box
-from boxwood.transport import control, frames, requests
+from boxwood.transport import control, frames, network, requests
 from boxwood.transport.framing import HEADER, pack
 
 
@@ -19,7 +19,7 @@ class Hostile(Box):
         assert b"boxwood.guest.init" in Path("/proc/1/cmdline").read_bytes()
         # The control link is the agent's, but root can take any descriptor from any process.
         fd = _port(os.getpid(), link) if link == "mailbox" else _take(_port(1, link))
-        names = {**vars(control), **vars(requests), **vars(frames), "HEADER": HEADER, "os": os}
+        names = {**vars(control), **vars(network), **vars(requests), **vars(frames), "HEADER": HEADER, "os": os}
         names |= {"repeat": itertools.repeat, "count": itertools.count, "pack": pack, "encode": msgspec.msgpack.encode}
         with open(fd, "wb", closefd=False) as port:
             for piece in eval(code, names):

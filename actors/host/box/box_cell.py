@@ -15,11 +15,12 @@ import msgspec
 from boxwood.actors import futures
 from boxwood.actors.errors import from_wire, guest_too_old, too_old_for_calls
 from boxwood.actors.host.box.backend import Occupant, RunningMachine, discard
-from boxwood.actors.host.box.guest_jobs import GuestJobs, Services
+from boxwood.actors.host.box.guest_jobs import GuestJobs
 from boxwood.actors.host.box.guest_requests import GuestRequests, screen
 from boxwood.actors.host.box.heartbeat import PATIENCE_SECONDS, SILENCE, Heartbeat
 from boxwood.actors.host.box.links import Links
 from boxwood.actors.host.box.polling_inbox import PollingInbox
+from boxwood.actors.host.box.services import Services
 from boxwood.actors.host.box.states import State, in_turn
 from boxwood.actors.host.cells.worker import Turn, Worker, WorkerOptions
 from boxwood.actors.host.mail.address import Address
@@ -29,7 +30,6 @@ from boxwood.actors.host.reporting.box_output import BoxOutput
 from boxwood.transport.control import (
     Ack,
     Booted,
-    Connected,
     Data,
     Ended,
     Exited,
@@ -61,6 +61,7 @@ from boxwood.transport.frames import (
 )
 from boxwood.transport.framing import ProtocolError
 from boxwood.transport.levels import LEVEL
+from boxwood.transport.network import FromNetwork
 
 # How long an overdue guest has to say where its hook is.
 _LOCATE_SECONDS = 1.5
@@ -300,7 +301,7 @@ class BoxCell(Worker):
             match frame:
                 case Output():
                     self._output.feed(frame.data)
-                case Data() | Ack() | Ended() | Connected() if self._jobs:
+                case _ if self._jobs and isinstance(frame, Data | Ack | Ended | FromNetwork):
                     self._jobs.receive(frame)
                 case Pong() if self._heartbeat.accept_pong():
                     pass

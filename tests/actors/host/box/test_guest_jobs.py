@@ -12,10 +12,11 @@ import pytest
 from boxwood import AskTimeout, BoxwoodError
 from boxwood.actors.host.box import guest_jobs
 from boxwood.actors.host.mail.timers import Timer
-from boxwood.transport.control import ERRORS, INPUT, OUTPUT, Ack, Connected, Data, Ended, Kill, Run, Transfer
+from boxwood.transport.control import ERRORS, INPUT, OUTPUT, Ack, Data, Ended, Kill, Run, Transfer
 from boxwood.transport.exit import Exit
 from boxwood.transport.lanes import CHUNK_BYTES
 from boxwood.transport.levels import LEVEL
+from boxwood.transport.network import Connected
 
 from support import servers
 

@@ -1,0 +1,33 @@
+"""What the host offers a machine."""
+
+import socket
+import threading
+from collections.abc import Callable, Mapping
+from typing import Protocol
+
+#: Gets a connection from the guest, and a way to connect to the guest's own ports.
+ServeProxy = Callable[[socket.socket, Callable[[int], socket.socket]], None]
+
+
+class Services(Protocol):
+    """What the host offers a machine. Each `serve` blocks on a thread of its own, and closes its socket."""
+
+    env: Mapping[str, str]
+    capacity_bytes: int
+    #: The guest's path, whether it is read-only, and its server.
+    mounts: list[tuple[str, bool, Callable[[socket.socket], None]]]
+    #: The host's port for each of the guest's.
+    ports: Mapping[int, int]
+    serve_proxy: ServeProxy | None
+    certificate: bytes
+
+
+def in_thread(serve: Callable[[socket.socket], None], connection: socket.socket) -> threading.Thread:
+    """It closes the connection even if the thread cannot start."""
+    thread = threading.Thread(target=serve, args=[connection], name="boxwood-service", daemon=True)
+    try:
+        thread.start()
+    except RuntimeError:
+        connection.close()
+        raise
+    return thread

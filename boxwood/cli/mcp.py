@@ -1,0 +1,5 @@
+"""`boxwood mcp`."""
+
+import typer
+
+app = typer.Typer()

@@ -1,0 +1,5 @@
+"""`boxwood serve`."""
+
+import typer
+
+app = typer.Typer()

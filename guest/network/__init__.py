@@ -1,0 +1,1 @@
+"""The guest's side of the network: it has no network card, so every connection is a job."""
