@@ -9,6 +9,7 @@ import threading
 from concurrent.futures import Future
 from contextlib import ExitStack, suppress
 
+from boxwood.actors import checks, futures
 from boxwood.actors.errors import ActorCrashed, BoxwoodError
 from boxwood.actors.host.box.connection_slots import Slots
 from boxwood.actors.host.box.job import Jobs, OpenJob
@@ -35,6 +36,8 @@ class Connections:
         self._timers = timers
         self._closed = False
         self._listeners = ExitStack()
+        #: The host's port for each of the guest's.
+        self._published: dict[int, int] = {}
         self._outbound = Slots(lanes, from_guest=True)
         self._refused: set[int] = set()
         self._inbound = Slots(lanes, from_guest=False)
@@ -49,6 +52,23 @@ class Connections:
             except OSError as error:
                 raise BoxwoodError(f"cannot publish port {host_port}: {os.strerror(error.errno or 0)}") from None
         return self._jobs.begin(Equip(0, self._services.certificate)).ended if self._services.serve_proxy else None
+
+    def expose(self, guest_port: int) -> int:
+        """Publish a port on a free one of the host's, unless it is published already. Blocks, on any other thread."""
+        checks.count("port", guest_port, minimum=1, maximum=65535)
+        job = self._jobs.enroll(0)  # The guest never hears of it. It fails if the box ends first.
+
+        def publish() -> None:
+            try:
+                if not (self._closed or guest_port in self._published):
+                    self._publish(guest_port, 0)
+            except OSError as error:
+                futures.fail(job.ended, error)
+            self._jobs.withdraw(job, 0)
+
+        self._jobs.post(publish)
+        job.ended.result()
+        return self._published[guest_port]
 
     def close(self) -> None:
         self._closed = True
@@ -102,6 +122,7 @@ class Connections:
     def _publish(self, guest_port: int, host_port: int) -> None:
         listener = self._listeners.enter_context(socket.create_server(("127.0.0.1", host_port), backlog=256))
         listener.setblocking(False)
+        self._published[guest_port] = listener.getsockname()[1]
         waited = False
 
         def listen() -> None:
