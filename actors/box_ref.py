@@ -44,6 +44,8 @@ class Guest(Protocol):
     def begin(self, job: control.Job, timeout: float | None = None) -> Job:
         """Raises `NotAllowed` for a job that is above its level."""
 
+    def expose(self, port: int) -> int: ...
+
 
 class Copier(Protocol):
     """Copies one box's machine. Each method blocks, and `timeout` bounds the wait for its turn."""
@@ -157,6 +159,11 @@ class BoxRef(Ref):
                 *(self.name, len(left_out), left_out[:5]),
                 extra={"actor": self.name},
             )
+
+    def expose(self, port: int) -> int:
+        """Publish a port of the guest on a free one of the host's loopback, and give that one's number."""
+        checks.count("port", port, minimum=1, maximum=65_535)
+        return self._guest().expose(port)
 
     def snapshot(self, *, timeout: float | None = DEFAULT_TIMEOUT) -> Snapshot:
         """Store the box's memory, processes and disk. They are on the host's disk when this returns.
@@ -288,6 +295,9 @@ class AsyncBoxRef(AsyncRef):
 
     async def download(self, guest_path: Path, host_path: Path) -> None:
         await futures.off_the_loop(lambda: self._box.download(guest_path, host_path))
+
+    async def expose(self, port: int) -> int:
+        return await futures.off_the_loop(lambda: self._box.expose(port))
 
     async def snapshot(self, **options: Any) -> Snapshot:
         return await futures.off_the_loop(lambda: self._box.snapshot(**options))

@@ -66,6 +66,15 @@ def path(field: str, value: object, *, empty_ok: bool = False) -> str:
     return text
 
 
+def user(field: str, value: object) -> str | int:
+    """A name, a number or `user:group`."""
+    if isinstance(value, int):
+        return count(field, value, minimum=0, maximum=2**31)
+    if not re.fullmatch("[^:]+(:[^:]+)?", text := name(field, value)):
+        raise ValueError(f"{field} must be a name, a number or uid:gid, not {text!r}")
+    return text
+
+
 def environment(value: object) -> dict[str, str]:
     """The errors do not quote a variable's value, which may be a secret."""
     if not isinstance(value, Mapping):

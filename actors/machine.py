@@ -2,6 +2,7 @@
 
 import itertools
 import os
+import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 
@@ -14,6 +15,9 @@ MIN_MEMORY_MIB = 128
 MIN_DISK_MIB = 512
 MAX_CPUS = 64
 
+# What useradd takes for a name, or else a number.
+_ACCOUNT = r"([A-Za-z_][A-Za-z0-9_.-]{0,31}|[0-9]{1,9})"
+
 
 @dataclass(frozen=True, kw_only=True)
 class Machine:
@@ -22,6 +26,7 @@ class Machine:
     `source` names the files and folders of `.py` files to send to the guest, in place of the
     local modules that Boxwood would find by following the imports of the box's module.
     With `snapshot`, the box starts and restarts from that, and has its image and its size.
+    `user` is whom commands and file calls run as, unless they say otherwise. The account is made if it is missing.
     """
 
     image: Image = field(default_factory=Image.debian)
@@ -34,6 +39,7 @@ class Machine:
     secrets: Sequence[Secret] = ()
     source: Sequence[str | os.PathLike[str]] | None = None
     snapshot: Snapshot | str | None = None
+    user: str | int | None = None
 
     def __post_init__(self) -> None:
         checks.instance("image", self.image, Image)
@@ -60,3 +66,5 @@ class Machine:
             object.__setattr__(self, "source", tuple(checks.path("a path in source", path) for path in paths))
         if self.snapshot is not None:
             object.__setattr__(self, "snapshot", id_of(self.snapshot))
+        if self.user is not None and not re.fullmatch(f"{_ACCOUNT}(:{_ACCOUNT})?", str(checks.user("user", self.user))):
+            raise ValueError(f"user must be a number, uid:gid, or up to 32 letters, digits and _.-, not {self.user!r}")

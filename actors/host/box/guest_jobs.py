@@ -35,7 +35,7 @@ _LANES = ((control.Run, 3), (control.Transfer, 2), (control.MountAt, 1))
 
 
 class GuestJobs:
-    """`begin` is for any thread. All else runs on the cell's."""
+    """`begin` and `expose` are for any thread. All else runs on the cell's."""
 
     def __init__(
         self,
@@ -88,6 +88,9 @@ class GuestJobs:
             self._open[job.job] = begun
             self.post(lambda: self.start(begun, job, timeout))
         return begun
+
+    def expose(self, port: int) -> int:
+        return self.connections.expose(port)
 
     def enroll(self, lanes: int) -> OpenJob:
         with self._lock:
