@@ -29,6 +29,7 @@ class MachineServices:
 
     def __init__(self, name: str, machine: Machine) -> None:
         self.capacity_bytes = (machine.disk_mib + machine.memory_mib) * MIB
+        self.user = machine.user
         self.ports: Mapping[int, int] = (
             dict(machine.network.ports) if machine.network and isinstance(machine.network.ports, dict) else {}
         )

@@ -14,6 +14,8 @@ class Services(Protocol):
 
     env: Mapping[str, str]
     capacity_bytes: int
+    #: Whom commands and file calls run as, unless they say.
+    user: str | int | None
     #: The guest's path, whether it is read-only, and its server.
     mounts: list[tuple[str, bool, Callable[[socket.socket], None]]]
     #: The host's port for each of the guest's.
