@@ -27,6 +27,7 @@ _CONNECT_SECONDS = 30
 _KNOCK_SECONDS = 0.1
 _BOOT_SECONDS = 180
 _DEATH_SECONDS = 2
+_MAX_CONSOLE_BYTES = 1 << 20
 
 
 class GuestMachine:
@@ -84,10 +85,15 @@ class GuestMachine:
         self.bulk = self._resources.enter_context(bulk)
 
     def await_boot(self, circumstances: str) -> None:
-        if Booted() not in self.control.wait(_BOOT_SECONDS):
-            raise self._failure(
-                f"{'failed to boot' if self.control.peer_gone else 'did not boot in time'} {circumstances}"
-            )
+        said = b""
+        for _ in range(int(_BOOT_SECONDS / _KNOCK_SECONDS)):
+            if Booted() in (frames := self.control.wait(_KNOCK_SECONDS)):
+                return
+            if frames or self.control.peer_gone:
+                break
+            said = self._hear_console(said)  # It holds only a few hundred characters, and then the guest waits.
+        outcome = "failed to boot" if self.control.peer_gone else "did not boot in time"
+        raise self._failure(f"{outcome} {circumstances}", said)
 
     def begin(self, load: Load | None, *, suspended: bool = False) -> None:
         new_actor = suspended and load is not None
@@ -123,11 +129,13 @@ class GuestMachine:
                 return self._process.is_running()
         return not self.control.peer_gone
 
-    def _failure(self, what: str) -> StartFailed:
-        said = b""
+    def _hear_console(self, said: bytes) -> bytes:
         with suppress(OSError):
-            said = self.console.recv(1 << 20)
-        lines = printable(said.decode(errors="replace").replace("\r", "")).strip().splitlines()
+            said += self.console.recv(_MAX_CONSOLE_BYTES)
+        return said[-_MAX_CONSOLE_BYTES:]
+
+    def _failure(self, what: str, said: bytes = b"") -> StartFailed:
+        lines = printable(self._hear_console(said).decode(errors="replace").replace("\r", "")).strip().splitlines()
         return StartFailed("\n    ".join([f"the machine {what}{':' if lines else ''}", *lines[-40:]]))
 
 
