@@ -14,16 +14,22 @@ _APT_NAME = re.compile(r"[a-z0-9][a-z0-9+.-]+(=[\w.+:~-]+)?")
 
 @dataclass(frozen=True)
 class Step:
-    kind: Literal["debian", "oci", "apt", "pip", "copy", "run"]
+    kind: Literal["debian", "oci", "dockerfile", "apt", "pip", "copy", "run", "use_config"]
     words: tuple[str, ...] = ()
 
     def __str__(self) -> str:
-        return f".{self.kind}({', '.join(map(repr, self.words))})"
+        arguments = [word if self.kind == "use_config" else repr(word) for word in self.words]
+        if self.kind == "dockerfile":
+            arguments[1:] = [f"context={each}" for each in arguments[1:]]
+        return f".{self.kind}({', '.join(arguments)})"
+
+
+USE_CONFIG = Step("use_config", ("True",))
 
 
 @dataclass(frozen=True, repr=False)
 class Image:
-    """A recipe for a disk. Begin with `Image.debian()` or `Image.oci(...)`; each method gives a new image.
+    """A recipe for a disk. Begin with `Image.debian`, `Image.oci` or `Image.dockerfile`; each method gives a new image.
 
     Nothing is built until a box needs it, and each step is cached. Steps run on the host, in a
     chroot with the host's network, so they must be trusted.
@@ -41,6 +47,20 @@ class Image:
         """A container image: a name in a registry, or the path of an OCI layout or a `docker save` archive."""
         text = checks.path("reference", reference)
         return cls((Step("oci", (text if isinstance(reference, str) else os.path.join(".", text),)),))
+
+    @classmethod
+    def dockerfile(cls, path: str | os.PathLike[str], *, context: str | os.PathLike[str] | None = None) -> Image:
+        """What a Dockerfile builds. `path` may be its folder, which is also the default `context`."""
+        words = (checks.path("path", path), *(() if context is None else (checks.path("context", context),)))
+        return cls((Step("dockerfile", words),))
+
+    def use_config(self, use: bool = True) -> Image:
+        """Whether commands and file calls take the container image's `WORKDIR` and `USER` as their defaults.
+
+        Unless this says otherwise they do, except on an `Image.oci` that has Python 3.11 or later.
+        """
+        checks.instance("use", use, bool)
+        return self._then(Step("use_config", (str(use),)))
 
     def apt(self, *names: str) -> Image:
         """Add Debian packages."""

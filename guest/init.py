@@ -12,7 +12,7 @@ import time
 from contextlib import suppress
 from pathlib import Path
 
-from boxwood.guest import agent, kernel
+from boxwood.guest import agent, image_defaults, kernel
 
 # Imported once in the template and not in every box. The first row is what `traceback` imports
 # late, when the box may have deleted it.
@@ -26,6 +26,8 @@ _QUIET = {"kernel/watchdog": "0", "vm/compaction_proactiveness": "0", "vm/stat_i
 # Soft and hard. Some programs close every descriptor up to the soft limit as they start, so it is no higher.
 _OPEN_FILES = (65_536, 1_048_576)
 _PORT_WAIT_SECONDS = 30
+# Busybox, whose shell has the usual tools built in.
+_SPARE_SHELL = Path("/run/boxwood/sh")
 
 
 def main() -> None:
@@ -45,6 +47,12 @@ def main() -> None:
     os.environ.clear()
     os.environ.update(json.loads(Path("/run/boxwood/environment.json").read_text()))
     os.chdir("/root")
+    with suppress(OSError):  # After a reboot, the disk is as the box left it.
+        _provide_shell()
+    if folder := image_defaults.folder():
+        with suppress(OSError):
+            os.makedirs(folder, exist_ok=True)
+            os.chdir(folder)
     mailbox, control = _open_port("mailbox"), _open_port("control")
     machine = kernel.Kernel(_open_port("bulk"))
     os.sync()
@@ -52,6 +60,17 @@ def main() -> None:
     gc.collect()
     gc.freeze()
     agent.run(mailbox, control, "/run/app", machine)
+
+
+def _provide_shell() -> None:
+    """Much names /bin/sh by that path, so an image with no shell gets a link there."""
+    shell = Path("/bin").resolve() / "sh"
+    if not shell.exists():
+        shell.parent.mkdir(parents=True, exist_ok=True)
+        shell.unlink(missing_ok=True)
+        shell.symlink_to(_SPARE_SHELL)
+    elif not shell.samefile(_SPARE_SHELL):
+        _SPARE_SHELL.unlink()  # It takes memory.
 
 
 def _open_port(name: str) -> int:

@@ -6,13 +6,24 @@ mount -t devtmpfs dev /dev
 for module in /modules/*; do
     insmod "$module"
 done
-mount -t ext4 -o noatime /dev/vda /root
+# A disk has partitions only if Boxwood's own Python is on it, as the second.
+disk=/dev/vda
+[ -b /dev/vda2 ] && disk=/dev/vda1
+mount -t ext4 -o noatime $disk /root
 
 # The runtime stays in memory, where wrecking the disk cannot reach it.
 mount -t tmpfs -o mode=755 run /root/run
 cp -a /runtime /root/run/boxwood
+cp /bin/busybox /root/run/boxwood/sh
+if [ -b /dev/vda2 ]; then
+    mkdir /root/run/boxwood-python
+    blockdev --setro /dev/vda2
+    mount -t ext4 -o ro /dev/vda2 /root/run/boxwood-python
+fi
 mount --move /dev /root/dev
 
 # The runtime's folder is given here and not in PYTHONPATH, which commands would inherit.
+# The kernel stops when process 1 ends, so a traceback must first have left the console.
+start='import atexit, sys, termios; atexit.register(termios.tcdrain, 2); sys.path.insert(0, "/run/boxwood")'
 exec switch_root /root "$(cat /python)" -I -u -X utf8 -c \
-    'import sys; sys.path.insert(0, "/run/boxwood"); from boxwood.guest.init import main; main()' boxwood.guest.init
+    "$start; from boxwood.guest.init import main; main()" boxwood.guest.init

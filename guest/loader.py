@@ -13,6 +13,7 @@ from boxwood.transport.frames import Finished, Load
 from boxwood.transport.text import clip
 
 _VM_RUNTIME = "/run/boxwood"
+_OWN_PYTHON = "/run/boxwood-python"
 # The name under which guest/unpickling.py is sent.
 _PICKLED = "_boxwood_pickled"
 
@@ -41,6 +42,8 @@ def load(frame: Load, source_dir: str) -> ModuleType | Finished:
 def set_environment(env: dict[str, str]) -> None:
     """Python has started long ago, so `PYTHONPATH` is applied here: behind Boxwood's runtime, ahead of the rest."""
     os.environ.update(env)
+    if sys.prefix == _OWN_PYTHON:  # The image may have no certificates, or none where this Python looks.
+        os.environ.setdefault("SSL_CERT_FILE", f"{_OWN_PYTHON}/certificates.pem")
     entries = map(os.path.abspath, filter(None, os.environ.get("PYTHONPATH", "").split(os.pathsep)))
     position = sys.path.index(_VM_RUNTIME) + 1 if _VM_RUNTIME in sys.path else 0
     sys.path[position:position] = [entry for entry in entries if entry not in sys.path]
@@ -62,10 +65,14 @@ def _explain_missing(module: str, error: ModuleNotFoundError) -> Finished:
         return crash.describe(error)
     package = error.name.partition(".")[0]
     what = "its class" if module == _PICKLED else module
+    remedy = f'Add the package that provides it to the image, as in Machine(image=Image.debian().pip("{package}"))'
+    if sys.prefix == _OWN_PYTHON:
+        remedy = (
+            "The image has no Python 3.11 or later, so the class runs on Boxwood's own, which has only the "
+            "standard library. Add both Python and the package to the image"
+        )
     advice = (
         f"ModuleNotFoundError: the box cannot import {what}, because its machine has no module "
-        f"{error.name!r}. Add the package that provides it to the image, as in "
-        f'Machine(image=Image.debian().pip("{package}")), or, if only the host needs it, '
-        "import it inside the function that uses it"
+        f"{error.name!r}. {remedy}, or, if only the host needs it, import it inside the function that uses it"
     )
     return Finished("exception", 1, clip(advice), crash.describe(error).traceback)

@@ -75,6 +75,10 @@ def for_oci() -> list[Requirement]:
     return [_program("skopeo", "skopeo"), _program("umoci", "umoci")]
 
 
+def for_dockerfile() -> list[Requirement]:
+    return [_program("buildah", "buildah"), *for_oci()]
+
+
 def remedies(needs: list[Requirement]) -> list[str]:
     missing = [need for need in needs if not need.met]
     commands = [need.remedy for need in missing if need.remedy]

@@ -24,8 +24,9 @@ def examine(*, boot: bool) -> bool:
     needs = requirements.to_run() + requirements.to_build()
     for need in needs:
         report(*(("ok", "green") if need.met else ("missing", "red")), need.what)
-    for remedy in requirements.remedies(requirements.for_oci()):
-        report("note", "yellow", f"only Image.oci needs this: {remedy}")
+    for feature, extra in [("Image.oci", requirements.for_oci()), ("Image.dockerfile", requirements.for_dockerfile())]:
+        for remedy in requirements.remedies(extra):
+            report("note", "yellow", f"only {feature} needs this: {remedy}")
     try:
         chosen = accelerator.choose()
     except StartFailed as error:

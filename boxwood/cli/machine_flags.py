@@ -12,7 +12,7 @@ import boxwood
 if TYPE_CHECKING:
     from boxwood import Machine, Mount
 
-Image = Annotated[str | None, typer.Option(help="A container image, in place of Debian.")]
+Image = Annotated[str | None, typer.Option(help="A container image or a Dockerfile, in place of Debian.")]
 Apt = Annotated[list[str] | None, typer.Option(help="A Debian package to add. May be repeated.")]
 Pip = Annotated[list[str] | None, typer.Option(help="A Python package to add. May be repeated.")]
 Memory = Annotated[int, typer.Option(help="The VM's memory.")]
@@ -33,8 +33,10 @@ def machine(
     user: str | None = None,
 ) -> Machine:
     """Raises `typer.BadParameter`."""
+    from boxwood.supervisors.declaring import container_images
+
     try:
-        image = boxwood.Image.oci(reference) if reference else boxwood.Image.debian()
+        image = container_images.named(reference) if reference else boxwood.Image.debian()
         image = image.apt(*apt) if apt else image
         if bare := [each for each in env or () if "=" not in each]:
             raise ValueError(f"--env takes NAME=VALUE, not {bare[0]!r}")

@@ -22,10 +22,10 @@ def digest(*ingredients: object) -> str:
     return hashlib.sha256(msgspec.msgpack.encode(ingredients, order="sorted")).hexdigest()[:20]
 
 
-def content_digest(path: Path) -> str:
-    """Of a file, or of a folder's names, permissions, links and contents. Times do not count."""
+def content_digest(path: Path, only: list[Path] | None = None) -> str:
+    """Of a file, or of a folder's names, permissions, links and contents, or `only` these in it. Times do not count."""
     parts: list[object] = []
-    for each in [path, *sorted(path.rglob("*"))]:
+    for each in [path, *sorted(path.rglob("*"))] if only is None else only:
         status = each.stat() if each is path else each.lstat()
         parts += [os.fsencode(each.relative_to(path)), status.st_mode]
         if stat.S_ISREG(status.st_mode):

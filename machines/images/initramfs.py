@@ -84,6 +84,8 @@ def runtime_files(python: Python) -> dict[str, bytes]:
     paths = [*_PACKAGE.glob("*.py"), *(path for name in _RUNTIME_FOLDERS for path in (_PACKAGE / name).rglob("*.py"))]
     names = sorted(path.relative_to(_PACKAGE) for path in paths)
     files = {f"runtime/boxwood/{name}": (_PACKAGE / name).read_bytes() for name in names if "host" not in name.parts}
+    if python.defaults:
+        files["runtime/image-defaults.json"] = msgspec.json.encode(python.defaults)
     return files | {
         "init": (_PACKAGE / "guest" / "initramfs.sh").read_bytes(),
         "python": python.path.encode(),

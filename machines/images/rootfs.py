@@ -19,3 +19,9 @@ def run(workspace: Workspace, what: str, archive: Path, output: IO[Any], argumen
         command = ["mmdebstrap", "--unshare-helper", *command]
     with archive.open("rb") as source:
         tools.run(what, command, stdin=source, stdout=output, env=workspace.build_environment(), pass_fds=pass_fds)
+
+
+def make_filesystem(workspace: Workspace, archive: Path, target: Path, size_mib: int) -> None:
+    with target.open("wb") as output:
+        os.fchmod(output.fileno(), 0o666)  # mke2fs opens it anew, as the namespace's root.
+        run(workspace, "making the disk", archive, output, ["disk", str(size_mib)])

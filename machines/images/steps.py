@@ -13,10 +13,10 @@ import tempfile
 from pathlib import Path
 
 from boxwood.actors.errors import StartFailed
-from boxwood.actors.image import Step, describe
+from boxwood.actors.image import USE_CONFIG, Step, describe
 from boxwood.machines.cache import folders
 from boxwood.machines.cache.workspace import Workspace
-from boxwood.machines.images import debian, initramfs, interpreter, oci, rootfs
+from boxwood.machines.images import debian, dockerfile, initramfs, interpreter, oci, rootfs
 from boxwood.transport import archive
 
 _CERTIFICATES = "/.build/certificates.pem"
@@ -26,12 +26,23 @@ _APT = "apt-get -o APT::Sandbox::User=root -o Dpkg::Use-Pty=0"
 
 def build_image(workspace: Workspace, steps: tuple[Step, ...]) -> Path:
     """The folder that holds the image's archive."""
+    steps = tuple(step for step in steps if step.kind != USE_CONFIG.kind)  # That changes no file.
     # Every source is read first, so that a missing one is reported before minutes of building.
     contents = [_content(step) for step in steps]
-    folder = debian.base(workspace) if steps[0].kind == "debian" else oci.base(workspace, steps[0])
+    folder = _base(workspace, steps[0])
     for count in range(2, len(steps) + 1):
         folder = _apply(workspace, folder, steps[:count], contents[count - 1])
     return folder
+
+
+def _base(workspace: Workspace, step: Step) -> Path:
+    match step.kind:
+        case "debian":
+            return debian.base(workspace)
+        case "dockerfile":
+            return dockerfile.base(workspace, step)
+        case _:
+            return oci.base(workspace, step)
 
 
 def _content(step: Step) -> object:
@@ -64,8 +75,9 @@ def _apply(workspace: Workspace, parent: Path, steps: tuple[Step, ...], content:
             words = [f"{key}={value}" for key, value in environment.items()]
             arguments = ["run", str(kit.fileno()), "/.build/busybox", "env", "-i", *words, *_command(step)]
             rootfs.run(workspace, f"the image's step {step}", parent / rootfs.ARCHIVE, output, arguments, kit.fileno())
-        if (parent / interpreter.ENVIRONMENT).exists():
-            shutil.copy(parent / interpreter.ENVIRONMENT, folder)
+        for name in (interpreter.ENVIRONMENT, oci.DEFAULTS):
+            if (parent / name).exists():
+                shutil.copy(parent / name, folder)
 
     busybox = initramfs.kernel(workspace) / "busybox"  # An image need have no tools of its own.
     return folders.cached(workspace, "images", folders.digest(parent.name, content), describe(steps), build)
@@ -80,20 +92,26 @@ def _command(step: Step) -> list[str]:
     match step.kind:
         case "pip":
             options = ["--no-cache-dir", "--disable-pip-version-check", "--progress-bar=off"]
-            return ["python3", "-m", "pip", "install", *options, *step.words]
+            return _needing("python3", ["python3", "-m", "pip", "install", *options, *step.words])
         case "apt":
             script = (
                 "printf '#!/bin/sh\\nexit 101\\n' > /usr/sbin/policy-rc.d; chmod +x /usr/sbin/policy-rc.d; "
                 f"{_APT} update; {_APT} install --yes --no-install-recommends {shlex.join(step.words)}; "
                 "apt-get clean; rm -rf /usr/sbin/policy-rc.d /var/lib/apt/lists/*"
             )
-            return ["/bin/sh", "-ec", script]
+            return _needing("apt-get", ["/bin/sh", "-ec", script])
         case "copy":  # Inside the image, so that its links lead where they will in the guest.
             script = 'b=/.build/busybox; $b mkdir -p "$2"; $b cp -aT /.build/source "$1"'
             destination = _copy_destination(step)
             return ["/.build/busybox", "sh", "-ec", script, "sh", destination, posixpath.dirname(destination)]
         case _:
-            return ["/bin/sh", "-c", *step.words]
+            script = '[ -e /bin/sh ] && exec /bin/sh -c "$1"; exec /.build/busybox sh -c "$1"'
+            return ["/.build/busybox", "sh", "-c", script, "sh", *step.words]
+
+
+def _needing(program: str, command: list[str]) -> list[str]:
+    script = 'command -v "$0" >/dev/null && exec "$@"; echo "the image has no $0; add it, or use .run(...)"; exit 1'
+    return ["/.build/busybox", "sh", "-c", script, program, *command]
 
 
 def _environment(step: Step, *, trusting: bool) -> dict[str, str]:

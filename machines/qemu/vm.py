@@ -124,7 +124,8 @@ class VmFactory:
         disk = self._disk(hardware)
 
         def build(folder: Path) -> None:
-            blank = ["qemu-img", "create", "-q", "-f", "qcow2", str(folder / "blank.qcow2"), f"{hardware.disk_mib}M"]
+            size = str(disk.path.stat().st_size)
+            blank = ["qemu-img", "create", "-q", "-f", "qcow2", str(folder / "blank.qcow2"), size]
             tools.run("making an overlay", blank)
             self.boot_into(Template(hardware, disk, folder))
 

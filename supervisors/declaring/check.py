@@ -61,9 +61,8 @@ class Checker:
 
     def _image(self, box: Child | Pool) -> Iterator[str]:
         for step in steps_of(machine_of(box).image) if self._isolation == "vm" else ():
-            if step.kind in ("copy", "oci"):
-                path = step.words[0] if step.kind == "copy" else container_images.split(step.words[0])[1]
-                if path and not os.path.exists(os.path.expanduser(path)):
+            for path in container_images.paths(step):
+                if not os.path.exists(os.path.expanduser(path)):
                     yield f"its image's step .{step.kind} needs {path}, which does not exist"
 
 

@@ -136,9 +136,10 @@ class _Reader:
         return image
 
     def _step(self, method: Callable[..., Image], value: Any, key: Key) -> Any:
-        """Its value is its one argument, a list for `*names`, or else a table."""
+        """Its value is the one argument that it needs, a list for `*names`, or else a table of arguments."""
         parameters = list(_parameters(method).values())
-        if len(parameters) != 1:
+        is_table = len(parameters) > 1 and isinstance(value, dict) and "env" not in value
+        if is_table or not parameters or any(each.default is each.empty for each in parameters[1:]):
             return _call(method, key, **self._arguments(method, self.convert(value, dict[str, Any], key), key))
         if parameters[0].kind is parameters[0].VAR_POSITIONAL:
             return _call(method, key, *self.convert(value, list[str], key))

@@ -1,6 +1,7 @@
 """`boxwood run` and `boxwood doctor`, as a user meets them."""
 
 import os
+import re
 import signal
 import sys
 from pathlib import Path
@@ -82,6 +83,11 @@ def test_without_qemu_both_run_and_doctor_name_the_package(tmp_path):
         assert result.returncode == 1
         assert "apt-get install --no-install-recommends qemu-system-x86" in result.stdout + result.stderr
         assert "Traceback" not in result.stderr
+
+
+def test_doctor_notes_what_only_a_dockerfile_needs(tmp_path):
+    said = " ".join(programs.run(*BOXWOOD, "doctor", PATH=str(tmp_path)).stdout.split())
+    assert re.search(r"only Image.dockerfile needs this: (sudo )?apt-get install \S+ buildah skopeo umoci", said), said
 
 
 @vm

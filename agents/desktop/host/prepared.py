@@ -117,12 +117,19 @@ def _code() -> list[object]:
 def _local_sources(image: Image) -> Iterator[object]:
     """Marks of the host's files that go into the image. Its repr is the expression that makes it."""
     for node in ast.walk(ast.parse(repr(image))):
-        match node:
-            case ast.Call(ast.Attribute(attr="copy" | "oci" as step), [ast.Constant(str(source)), *_]):
-                if step == "oci" and source.startswith("oci:"):
-                    source = source.split(":")[1]
-                root = Path(source).expanduser().resolve()
-                for path in [root, *sorted(root.rglob("*"))]:
-                    with suppress(OSError):  # It is a registry's name, or else the build will say what is wrong.
-                        status = path.lstat()
-                        yield os.fsencode(path), status.st_size, status.st_ctime_ns
+        for root in (Path(source).expanduser().resolve() for source in _paths_in(node)):
+            for path in [root, *sorted(root.rglob("*"))]:
+                with suppress(OSError):  # It is a registry's name, or else the build will say what is wrong.
+                    status = path.lstat()
+                    yield os.fsencode(path), status.st_size, status.st_ctime_ns
+
+
+def _paths_in(node: ast.AST) -> list[str]:
+    match node:
+        case ast.Call(ast.Attribute(attr="copy" | "oci" as step), [ast.Constant(str(source)), *_]):
+            return [source.split(":")[1] if step == "oci" and source.startswith("oci:") else source]
+        case ast.Call(ast.Attribute(attr="dockerfile"), [ast.Constant(str(source))], [context]):
+            return [source, ast.literal_eval(context.value)]
+        case ast.Call(ast.Attribute(attr="dockerfile"), [ast.Constant(str(source))]):
+            return [source if Path(source).expanduser().is_dir() else os.path.dirname(source)]
+    return []

@@ -11,7 +11,7 @@ from datetime import UTC, datetime
 
 import pytest
 
-from boxwood import Actor, Child, Machine, Snapshot, Supervisor
+from boxwood import Actor, Child, Image, Machine, Snapshot, Supervisor
 from boxwood.agents.desktop import (
     IMAGE,
     ActorController,
@@ -214,6 +214,16 @@ def test_a_flood_of_output_keeps_its_end_and_says_how_much_is_missing():
         stream.feed(data)
     text = stream.read()
     assert (text[:31], text[-2:], stream.read()) == ("\n[1,000 characters left out]\nxx", "yé", "")
+
+
+@pytest.mark.parametrize(("path", "context"), [("app", None), ("app/Dockerfile", None), ("Dockerfile", "app")])
+def test_the_prepared_snapshot_is_named_for_the_context_of_its_dockerfile(tmp_path, path, context):
+    (tmp_path / "app").mkdir()
+    machine = Machine(image=Image.dockerfile(tmp_path / path, context=context and tmp_path / context))
+    before = prepared.name_for(machine, (800, 600))
+    assert prepared.name_for(machine, (800, 600)) == before
+    (tmp_path / "app/data").write_text("new")
+    assert prepared.name_for(machine, (800, 600)) != before
 
 
 def test_the_prepared_snapshot_is_named_for_its_image_size_files_and_code(tmp_path, monkeypatch):

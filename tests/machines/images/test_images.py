@@ -17,8 +17,9 @@ from boxwood.machines.cache import folders, home, inventory
 from boxwood.machines.cache.workspace import Workspace
 from boxwood.machines.images import debian, rootfs, steps
 
-from support import programs, servers
+from support import programs
 from support.caches import seed_cache
+from support.container_images import make_layout, push, serving_registry
 from support.programs import BOXWOOD
 
 pytestmark = [pytest.mark.vm, pytest.mark.timeout(400)]
@@ -86,36 +87,10 @@ def test_a_failing_step_names_its_cause_and_leaves_the_cache_as_it_was(image, co
     assert (cached(), os.listdir(home.cache_dir() / "v1/run")) == (before, [])
 
 
-def make_layout(layout, layer):
-    for words in (
-        ["init", "--layout", layout],
-        ["new", "--image", f"{layout}:v1"],
-        ["raw", "add-layer", "--image", f"{layout}:v1", layer],
-        ["config", "--image", f"{layout}:v1", "--config.env", "FROM_IMAGE=a=b"],
-    ):
-        subprocess.run(["umoci", *words], check=True)
-    return layout
-
-
-@contextlib.contextmanager
-def serving_registry(tmp_path):
-    address = f"127.0.0.1:{servers.free_port()}"
-    settings = (
-        f"version: 0.1\nstorage: {{filesystem: {{rootdirectory: {tmp_path}/store}}}}\nhttp: {{addr: '{address}'}}"
-    )
-    with programs.running("docker-registry", "serve", programs.write(tmp_path / "registry.yml", settings)) as registry:
-        programs.read_until(registry, "listening on")
-        yield address
-
-
-def push(layout, name, *options):
-    command = ["skopeo", "copy", "-q", "--dest-tls-verify=false", *options, f"oci:{layout}:v1", f"docker://{name}"]
-    subprocess.run(command, check=True)
-
-
-def test_an_image_from_a_registry_runs_with_its_environment_and_is_fetched_once(tmp_path):
+def test_an_image_from_a_registry_runs_as_root_with_its_environment_and_is_fetched_once(tmp_path):
+    settings = ["--config.user=nobody", "--config.workingdir=/srv"]
     with contextlib.closing(Workspace()) as workspace:
-        layout = make_layout(tmp_path / "layout", debian.base(workspace) / rootfs.ARCHIVE)
+        layout = make_layout(tmp_path / "layout", debian.base(workspace) / rootfs.ARCHIVE, *settings)
     with serving_registry(tmp_path) as address:
         machine = Machine(image=Image.oci(f"{address}/team/python:v1").run("echo $FROM_IMAGE > /built"))
         push(layout, f"{address}/team/python:v1")
@@ -123,7 +98,7 @@ def test_an_image_from_a_registry_runs_with_its_environment_and_is_fetched_once(
             build(Image.oci(f"{address}/team/python:v2"))
         build(machine.image)
     with boxwood.sandbox(machine) as box:
-        assert box.exec("cat /built; echo $FROM_IMAGE").stdout == b"a=b\na=b\n"
+        assert box.exec("cat /built; echo $FROM_IMAGE; whoami; pwd").stdout == b"a=b\na=b\nroot\n/root\n"
 
 
 def small_layout(tmp_path):
@@ -168,15 +143,13 @@ def test_debian_is_verified_on_a_host_that_has_no_gpg_and_does_not_trust_its_key
 
 
 @pytest.mark.parametrize("form", ["layout", "tagged layout", "docker save"])
-def test_a_local_image_is_unpacked_and_one_with_no_python_is_refused(tmp_path, form):
+def test_a_local_image_is_unpacked(tmp_path, form):
     layout = small_layout(tmp_path)
     subprocess.run(["skopeo", "copy", "-q", f"oci:{layout}:v1", f"docker-archive:{tmp_path}/saved.tar"], check=True)
     image = Image.oci(
         {"layout": layout, "tagged layout": f"oci:{layout}:v1", "docker save": tmp_path / "saved.tar"}[form]
     )
     assert hello_in(image) == b"hello"
-    with pytest.raises(StartFailed, match=r"has no Python 3\.11 or later"), boxwood.sandbox(Machine(image=image)):
-        pass
 
 
 def test_images_lists_the_cache_and_prunes_only_what_is_old_and_unused():

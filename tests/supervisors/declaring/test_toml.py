@@ -56,6 +56,7 @@ allow = { send = ["a"], publish = ["b.*"], subscribe = ["c"] }
 [children.machine]
 image = [
     { oci = "oci:layout:v1" },
+    { use_config = true },
     { apt = ["git"] },
     { pip = ["a", "b"] },
     { copy = { src = "données", dest = "/opt/" } },
@@ -64,6 +65,7 @@ image = [
 memory_mib = 512
 cpus = 2
 disk_mib = 1024
+user = "1000:100"
 env = { A = "1", B = { env = "FOR_THE_TEST" } }
 network = { allow = ["example.com"], ports = { 80 = 8080 } }
 mounts = [{ host_path = "données", guest_path = "/data", read_only = false }]
@@ -122,11 +124,13 @@ def fields(value):
 def test_however_it_was_saved_it_is_the_tree_that_python_declares(folder, encoding, newline):
     tree = load(folder, EVERYTHING.replace("\n", newline).encode(encoding))
     actors, data = sys.modules["akteure_ü"], str(folder / "données")
+    base = Image.oci(f"oci:{folder}/layout:v1").use_config()
     machine = Machine(
-        image=Image.oci(f"oci:{folder}/layout:v1").apt("git").pip("a", "b").copy(data, "/opt/").run("true"),
+        image=base.apt("git").pip("a", "b").copy(data, "/opt/").run("true"),
         memory_mib=512,
         cpus=2,
         disk_mib=1024,
+        user="1000:100",
         env={"A": "1", "B": "from the host"},
         network=Network(["example.com"], {80: 8080}),
         mounts=[Mount(data, "/data", read_only=False)],
@@ -162,8 +166,17 @@ def test_however_it_was_saved_it_is_the_tree_that_python_declares(folder, encodi
 def test_that_tree_has_every_option_that_python_has():
     kinds = [Supervisor, Child, Pool, Backoff, Allow, Machine, Network, Mount, Secret]
     options = {name for kind in kinds for name in inspect.signature(kind).parameters}
-    options |= {name for name in vars(Image) if name[0] != "_"} - {"debian"}
+    options |= {name for name in vars(Image) if name[0] != "_"} - {"debian", "dockerfile"}
     assert options - set(re.findall(r"'(\w+)':", str(tomllib.loads(EVERYTHING)))) == set()
+
+
+def test_a_dockerfile_is_a_path_or_a_table_with_its_context(folder):
+    for value, image in [
+        ('"ci/Dockerfile"', Image.dockerfile(folder / "ci/Dockerfile")),
+        ('{ path = "ci", context = "src" }', Image.dockerfile(folder / "ci", context=folder / "src")),
+    ]:
+        tree = load(folder, CHILD + f"machine.image = [{{ dockerfile = {value} }}, {{ use_config = false }}]")
+        assert tree.children[0].machine.image == image.use_config(False)
 
 
 def test_a_name_in_a_registry_is_no_path(folder):
@@ -241,6 +254,7 @@ def test_check_lists_every_problem_of_a_python_tree(folder):
             box("mounted", mounts=[Mount("gone", "/data")]),
             box("sourced", source=["gone"]),
             box("copied", image=Image.oci("./gone.tar").copy("gone", "/opt")),
+            box("built", image=Image.dockerfile("Absentfile", context="nowhere")),
             box("restored", snapshot="0123456789abcdef"),
             box("leaky", env={"A": "31415926"}, secrets=[Secret("K", "31415926", ["a"])]),
             box("first", network=Network(ports=[8000])),
@@ -257,6 +271,8 @@ def test_check_lists_every_problem_of_a_python_tree(folder):
         "sourced: Machine(source=...) names gone, which does not exist",
         "copied: its image's step .oci needs ./gone.tar",
         "copied: its image's step .copy needs gone",
+        "built: its image's step .dockerfile needs Absentfile",
+        "built: its image's step .dockerfile needs nowhere",
         "0123456789abcdef",
         "leaky: the value of the secret K is in its env",
         "second: the host's port 8000 is already published by first",
