@@ -22,7 +22,7 @@ _Target = Annotated[str, typer.Argument(help="tree.toml, app.py, app.py:tree or 
 _IsolationOption = Annotated[
     _Isolation, typer.Option(help="'process' runs boxes as plain child processes, which is no sandbox.")
 ]
-_StateDir = Annotated[str | None, typer.Option(help="Where checkpoints and snapshots are kept.")]
+StateDir = Annotated[str | None, typer.Option(help="Where checkpoints and snapshots are kept.")]
 
 
 def _endpoint(text: str | None) -> str | None:
@@ -36,17 +36,22 @@ def _endpoint(text: str | None) -> str | None:
     return text
 
 
+Cluster = Annotated[str | None, typer.Option(help="Place boxes on the Ray cluster at this address.")]
+LogJson = Annotated[bool, typer.Option("--log-json", help="Write the log as one JSON object to a line.")]
+Metrics = Annotated[
+    str | None, typer.Option(metavar="[HOST:]PORT", callback=_endpoint, help="Serve metrics for Prometheus there.")
+]
+
+
 @app.command()
 def run(
     target: _Target,
     isolation: _IsolationOption = _Isolation.vm,
-    state_dir: _StateDir = None,
-    cluster: Annotated[str | None, typer.Option(help="Place boxes on the Ray cluster at this address.")] = None,
+    state_dir: StateDir = None,
+    cluster: Cluster = None,
     reload: Annotated[bool, typer.Option("--reload", help="Restart the actors whose source is edited.")] = False,
-    log_json: Annotated[bool, typer.Option("--log-json", help="Write the log as one JSON object to a line.")] = False,
-    metrics: Annotated[
-        str | None, typer.Option(metavar="[HOST:]PORT", callback=_endpoint, help="Serve metrics for Prometheus there.")
-    ] = None,
+    log_json: LogJson = False,
+    metrics: Metrics = None,
 ) -> None:
     """Run a tree until it ends, or until SIGINT or SIGTERM."""
     from boxwood.cli import console_log, systemd
@@ -70,7 +75,7 @@ def run(
 
 
 @app.command()
-def check(target: _Target, isolation: _IsolationOption = _Isolation.vm, state_dir: _StateDir = None) -> None:
+def check(target: _Target, isolation: _IsolationOption = _Isolation.vm, state_dir: StateDir = None) -> None:
     """Say what would keep a tree from starting, without starting it."""
     from boxwood.supervisors.declarations import workers
     from boxwood.supervisors.declaring.check import Checker

@@ -11,7 +11,7 @@ import typing
 from collections.abc import Callable, Collection, Mapping, Sequence
 from pathlib import Path
 from types import NoneType, UnionType
-from typing import Any, Literal
+from typing import Any, Literal, TypeVar
 
 from boxwood.actors.errors import BoxwoodError
 from boxwood.actors.image import Image
@@ -22,24 +22,30 @@ from boxwood.supervisors.declaring.keys import Key
 from boxwood.supervisors.declaring.python_names import PythonNames
 from boxwood.transport.limits import MIB
 
+T = TypeVar("T")
+
 FORMAT_VERSION = 1
 MAX_FILE_BYTES = 4 * MIB
 
 _IMAGE_STEPS = [name for name in vars(Image) if not name.startswith("_")]
 
 
-def read_tree(file: str) -> Supervisor:
-    """Raises `BoxwoodError`, which names the file and the key."""
+def read_as(file: str, kind: type[T]) -> T:
+    """The file as a dataclass, such as a `Supervisor`. Raises `BoxwoodError`, which names the file and the key."""
     root = Key(file)
     try:
         table = _parse(root)
         version = table.pop("version", FORMAT_VERSION)
         if type(version) is not int or version != FORMAT_VERSION:
             raise (root / "version").error(f"this release of Boxwood reads version {FORMAT_VERSION}, not {version!r}")
-        tree: Supervisor = _Reader(Path(file).absolute().parent).convert(table, Supervisor, root)
+        declared: T = _Reader(Path(file).absolute().parent).convert(table, kind, root)
     except RecursionError:
         raise root.error("it is nested too deeply") from None
-    return tree
+    return declared
+
+
+def read_tree(file: str) -> Supervisor:
+    return read_as(file, Supervisor)
 
 
 def _parse(root: Key) -> dict[str, Any]:
