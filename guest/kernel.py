@@ -11,6 +11,9 @@ from pathlib import Path
 
 from boxwood.transport.control import Begin
 
+#: What /etc/resolv.conf leads to. It is in memory, so that giving a machine a network changes nothing on its disk.
+RESOLV_CONF = Path("/run/resolv.conf")
+
 _RNDADDENTROPY = 0x40085203
 _RNDRESEEDCRNG = 0x5207
 _SIOCSIFFLAGS = 0x8914
@@ -62,8 +65,10 @@ class Kernel:
         self._vmstat = os.open("/proc/vmstat", os.O_RDONLY)
         self._hosts = os.open("/run/hosts", os.O_WRONLY | os.O_CREAT, 0o644)
         self._explained_oom_kills = 0
-        Path("/etc/hosts").unlink(missing_ok=True)
-        Path("/etc/hosts").symlink_to("/run/hosts")
+        RESOLV_CONF.touch(0o644)
+        for name in ("hosts", "resolv.conf"):
+            Path("/etc", name).unlink(missing_ok=True)
+            Path("/etc", name).symlink_to(f"/run/{name}")
 
     def begin(self, begin: Begin) -> None:
         # Added entropy alone changes nothing: copies of a template repeat each other until the reseed.

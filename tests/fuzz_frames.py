@@ -28,6 +28,8 @@ SEEDS = [
     control.Data(1, 1, b"data"),
     control.Ack(1, 0, 10),
     network.Connected(-1),
+    network.Lookup(-2, "example.com"),
+    network.Reach(-3, "example.com", 443),
     Entry([b"a", b"b"], "link", 0o644, 0, b"target"),
 ]
 

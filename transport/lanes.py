@@ -49,6 +49,8 @@ class _Sink:
         self.unwritten = bytearray()
         self.unacknowledged = 0
         self.ended = False
+        #: Its descriptor is still to come.
+        self.reserved = False
         #: Once its job has ended: the most that an honest sender can still have for it.
         self.owed = math.inf
 
@@ -72,7 +74,13 @@ class Lanes:
     def sink(self, job: int, lane: int, fd: int, *, keep_reading: bool = False) -> None:
         """Write what arrives to `fd`. If its reader goes, tell the sender to stop, or else drop the rest."""
         os.set_blocking(fd, False)
-        self._sinks[job, lane] = _Sink(fd, keep_reading)
+        self._open_sink((job, lane), _Sink(fd, keep_reading))
+
+    def reserve(self, job: int, lane: int) -> None:
+        """Keep what arrives until the job is given to `bridge` or `refuse`."""
+        self._sinks[job, lane] = sink = _Sink(None, keep_reading=False)
+        sink.reserved = True
+        self._late_acks_allowed += 1  # The peer may refuse the job before it has a source here.
 
     def bridge(self, job: int, connection: socket.socket, *, sends: int, receives: int) -> None:
         """If it raises `OSError`, nothing has changed, and the connection is still the caller's."""
@@ -81,7 +89,7 @@ class Lanes:
 
     def refuse(self, job: int, *, sends: int, receives: int) -> None:
         """End two lanes that only the peer has opened. This needs no descriptor."""
-        self._sinks[job, receives] = _Sink(None, keep_reading=False)
+        self._open_sink((job, receives), _Sink(None, keep_reading=False))
         self._send(Ack(job, receives, 0))
         self._send(Data(job, sends, b""))
 
@@ -170,6 +178,12 @@ class Lanes:
         self._sinks.clear()
         return inputs
 
+    def _open_sink(self, key: Key, sink: _Sink) -> None:
+        earlier, self._sinks[key] = self._sinks.get(key), sink
+        if earlier and earlier.reserved:
+            sink.unwritten, sink.ended = earlier.unwritten, earlier.ended
+            self._write(key)
+
     def _read(self, key: Key) -> None:
         while (source := self._sources.get(key)) and source.credit:
             try:
@@ -224,7 +238,8 @@ class Lanes:
         sink.unwritten += data
         sink.owed -= len(data)
         sink.ended = not data
-        self._write(key)
+        if not sink.reserved:
+            self._write(key)
 
     def _write(self, key: Key) -> None:
         sink = self._sinks[key]

@@ -7,14 +7,25 @@ import socket
 from collections.abc import Callable
 from contextlib import suppress
 
+from boxwood.guest.network.direct import Direct
 from boxwood.guest.poller import Poller
 from boxwood.transport.control import INPUT, OUTPUT, Ended
 from boxwood.transport.framing import Frame
 from boxwood.transport.lanes import Lanes
-from boxwood.transport.network import CERTIFICATES_PATH, PROXY_PORT, Connected, Dial, Equip, NetworkJob
+from boxwood.transport.network import (
+    CERTIFICATES_PATH,
+    PROXY_PORT,
+    Connected,
+    Dial,
+    Equip,
+    EquipDirect,
+    NetworkJob,
+    Verdict,
+)
 
 # `update-ca-certificates` makes the bundle anew, from the system's certificates and those in this folder.
 _LOCAL_CERTIFICATE_PATH = "/usr/local/share/ca-certificates/boxwood-proxy.crt"
+_IP_BIND_ADDRESS_NO_PORT = 24
 
 
 class Network:
@@ -24,8 +35,13 @@ class Network:
         self._lanes = lanes
         self._numbers = itertools.count(-1, -1)
         self._proxy: socket.socket | None = None
+        self._direct: Direct | None = None
 
     def start(self, frame: NetworkJob) -> None:
+        if isinstance(frame, Verdict):
+            assert self._direct is not None
+            self._direct.hear(frame)
+            return
         status = 0
         try:
             if isinstance(frame, Dial):
@@ -44,10 +60,15 @@ class Network:
             self._poller.unwatch(self._proxy.fileno())
             self._proxy.close()
             self._proxy = None
+        if self._direct:
+            self._direct.disconnect()
 
     def _equip(self, frame: Equip) -> None:
         if frame.certificate:
             _trust(frame.certificate)
+        if isinstance(frame, EquipDirect):
+            self._direct = self._direct or Direct(self._send, self._poller, self._lanes, self._numbers)
+            self._direct.connect(frame.hosts_ports)
         self._proxy = listener = socket.create_server(("127.0.0.1", PROXY_PORT), backlog=256)
         listener.setblocking(False)
 
@@ -79,7 +100,11 @@ def _dial(port: int) -> socket.socket:
     for family, address in ((socket.AF_INET, "127.0.0.1"), (socket.AF_INET6, "::1")):
         connection = socket.socket(family)
         connection.settimeout(0.2)
-        if connection.connect_ex((address, port)) in (0, errno.EAGAIN):
-            return connection
+        with suppress(OSError):
+            # With a source of its own it stays in the guest, even on a port that stands for the host's.
+            connection.setsockopt(socket.IPPROTO_IP, _IP_BIND_ADDRESS_NO_PORT, 1)
+            connection.bind((address, 0))
+            if connection.connect_ex((address, port)) in (0, errno.EAGAIN):
+                return connection
         connection.close()
     raise OSError(errno.ECONNREFUSED, os.strerror(errno.ECONNREFUSED))

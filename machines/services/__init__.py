@@ -1,1 +1,1 @@
-"""What the host serves to a guest: its proxy, with the secrets, and its mounts."""
+"""What the host serves to a guest: its network, with the secrets, and its mounts."""

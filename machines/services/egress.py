@@ -8,6 +8,7 @@ from collections.abc import Callable, Sequence
 import psutil
 
 from boxwood.actors.access import HostPattern
+from boxwood.transport.network import PROXY_PORT
 
 _CONNECT_SECONDS = 15
 _HOST = re.compile(r"[a-z0-9_.-]{1,253}|[0-9a-f:.]{2,45}")
@@ -36,9 +37,29 @@ def is_public(text: str) -> bool:
     return address.is_global and not special and str(address) not in own
 
 
+def _loopback_addresses(host: str) -> list[str]:
+    """Those to which a guest connects when it is given this host."""
+    try:
+        address = ipaddress.ip_address(host)
+    except ValueError:
+        return ["127.0.0.1", "::1"] if host.rpartition(".")[2] == "localhost" else []
+    return [str(address)] if address.is_loopback else []
+
+
 class Egress:
     def __init__(self, patterns: Sequence[HostPattern]) -> None:
         self._patterns = patterns
+        #: The allowed host for each address and port on the guest's loopback that stands for the host's.
+        self.hosts_ports = {
+            (address, each.port): each.host
+            for each in patterns
+            if each.exact and each.port and each.port != PROXY_PORT
+            for address in _loopback_addresses(each.host)
+        }
+
+    def allows(self, host: str) -> bool:
+        """On any port. It looks nothing up."""
+        return bool(_HOST.fullmatch(host)) and any(each.matches(host, each.port or 0) for each in self._patterns)
 
     def connect(self, host: str, port: int, dial: Dial | None = None) -> socket.socket:
         """Raises `Refused`. It dials the very address that it checked, so a name cannot change in between."""

@@ -11,9 +11,10 @@ from collections.abc import Callable, Mapping
 from boxwood.actors.access import HostPattern
 from boxwood.actors.errors import StartFailed
 from boxwood.actors.host.box.backend import Hardware
-from boxwood.actors.host.box.services import ServeProxy
+from boxwood.actors.host.box.services import Outlet, ServeProxy
 from boxwood.actors.machine import Machine
 from boxwood.machines.services import secrets
+from boxwood.machines.services.direct import DirectOutlet
 from boxwood.machines.services.egress import Egress
 from boxwood.machines.services.mounts import fuse
 from boxwood.machines.services.mounts.quota import WriteQuota
@@ -35,14 +36,17 @@ class MachineServices:
         )
         self.certificate = secrets.authority().cert_pem.bytes() if machine.secrets else b""
         self.serve_proxy: ServeProxy | None = None
+        self.outlet: Outlet | None = None
         self.mounts: list[tuple[str, bool, Callable[[socket.socket], None]]] = []
         env = {secret.name: secrets.placeholder(secret) for secret in machine.secrets}
         if machine.secrets:
             env |= dict.fromkeys(_TRUST_VARIABLES, CERTIFICATES_PATH)
 
-        hosts = [*(machine.network.allow if machine.network else ()), *(h for s in machine.secrets for h in s.hosts)]
-        if patterns := [HostPattern.parse("allow", host) for host in hosts]:
-            self.serve_proxy = Proxy(name, Egress(patterns), machine.secrets).serve
+        allowed = [HostPattern.parse("allow", host) for host in (machine.network.allow if machine.network else ())]
+        if patterns := allowed + [HostPattern.parse("hosts", host) for s in machine.secrets for host in s.hosts]:
+            egress = Egress(patterns)
+            http_proxy = Proxy(name, egress, machine.secrets)
+            self.serve_proxy, self.outlet = http_proxy.serve, DirectOutlet(egress, http_proxy, allowed)
             # A name for loopback means the guest's own, unless it is allowed: then it means the host's.
             own = [
                 name for name in ("localhost", "127.0.0.1", "0.0.0.0") if all(name != each.host for each in patterns)

@@ -1,11 +1,12 @@
-"""The HTTP proxy that is a box's only way out. The VM has no network card to go around it with."""
+"""The HTTP proxy that a box's variables name. It also reads all HTTP to a secret's hosts, however that comes."""
 
 import functools
-import select
 import socket
 import ssl
+import time
 from collections.abc import Sequence
 from contextlib import ExitStack, suppress
+from dataclasses import dataclass
 from typing import Any
 from urllib.parse import urlsplit
 
@@ -15,10 +16,9 @@ from boxwood.actors.access import HostPattern, Secret
 from boxwood.actors.host.reporting.journal import log
 from boxwood.machines.services import secrets
 from boxwood.machines.services.egress import Dial, Egress, Refused, is_public
+from boxwood.machines.services.splicing import IDLE_SECONDS, READ_BYTES, splice, wait
 
-_READ_BYTES = 64 * 1024
-_IDLE_SECONDS = 3600
-_LOGGED_REFUSALS = 100
+_LOGGED_REFUSALS_PER_MINUTE = 100
 _FOR_THIS_HOP = {
     b"connection",
     b"keep-alive",
@@ -32,6 +32,17 @@ _FOR_THIS_HOP = {
 _NOT_WITH_SECRETS = {b"accept-encoding", b"range", b"if-range"}
 
 
+@dataclass
+class Origin:
+    """The server that all the requests on a connection are for."""
+
+    host: str
+    port: int
+    secure: bool
+    #: Made already, for the first request.
+    connection: socket.socket | None = None
+
+
 class _Peer:
     def __init__(self, connection: socket.socket, role: Any, guest: socket.socket | None = None) -> None:
         self.socket = connection
@@ -41,8 +52,8 @@ class _Peer:
     def receive(self) -> Any:
         while (event := self.http.next_event()) is h11.NEED_DATA:
             if self._guest and not (isinstance(self.socket, ssl.SSLSocket) and self.socket.pending()):
-                _wait(self._guest, [self.socket])
-            self.http.receive_data(self.socket.recv(_READ_BYTES))
+                wait(self._guest, [self.socket])
+            self.http.receive_data(self.socket.recv(READ_BYTES))
         return event
 
     def send(self, event: h11.Event) -> None:
@@ -54,7 +65,7 @@ class Proxy:
         self._name = name
         self._egress = egress
         self._secrets = [(secret, [HostPattern.parse("hosts", host) for host in secret.hosts]) for secret in kept]
-        self._refusals = 0
+        self._refusals, self._counted_since = 0, time.monotonic()
 
     @functools.cached_property
     def _verifying(self) -> ssl.SSLContext:
@@ -63,21 +74,42 @@ class Proxy:
     def serve(self, connection: socket.socket, dial: Dial | None) -> None:
         # No error is passed on or logged as it is: h11's would quote a header that holds a secret.
         with connection, suppress(OSError, ValueError, h11.ProtocolError):
-            connection.settimeout(_IDLE_SECONDS)
+            connection.settimeout(IDLE_SECONDS)
             self._serve(_Peer(connection, h11.SERVER), None, dial)
 
-    def _serve(self, guest: _Peer, tunnel: tuple[str, int] | None, dial: Dial | None) -> None:
+    def serve_origin(self, connection: socket.socket, origin: Origin) -> None:
+        """For a client that takes this for the server itself."""
+        with ExitStack() as resources, suppress(OSError, ValueError, h11.ProtocolError):
+            if origin.secure:
+                opened = secrets.posing_as(origin.host).wrap_socket(connection, server_side=True)
+                connection = resources.enter_context(opened)
+            self._serve(_Peer(connection, h11.SERVER), origin, None)
+
+    def secret_patterns(self, host: str, port: int) -> list[HostPattern]:
+        return [each for _, hosts in self._secrets for each in hosts if each.matches(host, port)]
+
+    def log_refusal(self, reason: str) -> None:
+        if time.monotonic() - self._counted_since > 60:
+            self._refusals, self._counted_since = 0, time.monotonic()
+        self._refusals += 1
+        if self._refusals <= _LOGGED_REFUSALS_PER_MINUTE:
+            log.info("%s was refused a connection: %s", self._name, reason, extra={"actor": self._name})
+
+    def _serve(self, guest: _Peer, origin: Origin | None, dial: Dial | None) -> None:
         try:
             while isinstance(request := guest.receive(), h11.Request):
-                if request.method == b"CONNECT" and not tunnel:
+                if origin:
+                    if not request.target.startswith(b"/"):
+                        raise Refused(400, "a request to a server must give just a path")
+                    self._forward(guest, request, origin, request.target, dial)
+                elif request.method == b"CONNECT":
                     self._tunnel(guest, *_split(b"//" + request.target, 443)[:2], dial)
                     return
-                if tunnel and not request.target.startswith(b"/"):
-                    raise Refused(400, "a request inside a tunnel must give just a path")
-                if not tunnel and not request.target.lower().startswith(b"http://"):
+                elif request.target.lower().startswith(b"http://"):
+                    host, port, target = _split(request.target, 80)
+                    self._forward(guest, request, Origin(host, port, secure=False), target, dial)
+                else:
                     raise Refused(400, "this is a proxy: give a whole http:// URL, or CONNECT")
-                host, port, target = (*tunnel, request.target) if tunnel else _split(request.target, 80)
-                self._forward(guest, request, host, port, target, dial, secure=bool(tunnel))
                 if guest.http.our_state is not h11.DONE or guest.http.their_state is not h11.DONE:
                     return
                 guest.http.start_next_cycle()
@@ -89,29 +121,20 @@ class Proxy:
         established = h11.Response(status_code=200, headers=[], reason=b"Connection established")
         if self._secrets_for(host, port):
             guest.send(established)
-            with secrets.posing_as(host).wrap_socket(guest.socket, server_side=True) as opened:
-                self._serve(_Peer(opened, h11.SERVER), (host, port), None)
+            self.serve_origin(guest.socket, Origin(host, port, secure=True))
             return
         with self._egress.connect(host, port, dial) as server:
             guest.send(established)
             server.sendall(guest.http.trailing_data[0])
-            _splice(guest.socket, server)
+            splice(guest.socket, server)
 
-    def _forward(
-        self,
-        guest: _Peer,
-        request: h11.Request,
-        host: str,
-        port: int,
-        target: bytes,
-        dial: Dial | None,
-        *,
-        secure: bool,
-    ) -> None:
+    def _forward(self, guest: _Peer, request: h11.Request, origin: Origin, target: bytes, dial: Dial | None) -> None:
+        host, port, secure = origin.host, origin.port, origin.secure
         with ExitStack() as resources:
             due = self._secrets_for(host, port)
+            made, origin.connection = origin.connection, None
             # A request that gets a secret must never be led back into the guest.
-            connection = resources.enter_context(self._egress.connect(host, port, None if due else dial))
+            connection = resources.enter_context(made or self._egress.connect(host, port, None if due else dial))
             # The guest chooses the scheme, and must not be able to send a secret across the internet in the clear.
             if due and not secure and is_public(connection.getpeername()[0]):
                 due = []
@@ -120,7 +143,7 @@ class Proxy:
                     connection = resources.enter_context(self._verifying.wrap_socket(connection, server_hostname=host))
                 except OSError as error:
                     raise Refused(502, f"cannot make a trusted connection to {host}: {error}") from None
-            connection.settimeout(_IDLE_SECONDS)
+            connection.settimeout(IDLE_SECONDS)
             server, exchange = _Peer(connection, h11.CLIENT, guest.socket), secrets.Exchange(due)
 
             # The Host header is ours, or a request could pass through an allowed host to another behind it.
@@ -144,9 +167,7 @@ class Proxy:
         return [secret for secret, hosts in self._secrets if any(each.matches(host, port) for each in hosts)]
 
     def _refuse(self, guest: _Peer, refusal: Refused) -> None:
-        self._refusals += 1
-        if self._refusals <= _LOGGED_REFUSALS:
-            log.info("%s was refused a connection: %s", self._name, refusal, extra={"actor": self._name})
+        self.log_refusal(str(refusal))
         text = f"Boxwood: {refusal}".encode("ascii", "replace")
         headers = [("Content-Length", str(len(text))), ("Content-Type", "text/plain"), ("Connection", "close")]
         guest.send(h11.Response(status_code=refusal.status, headers=headers, reason=text))
@@ -185,26 +206,3 @@ def _split(url: bytes, default_port: int) -> tuple[str, int, bytes]:
         return (parts.hostname or "").rstrip("."), parts.port or default_port, target.encode()
     except ValueError:
         raise Refused(400, "the URL is malformed") from None
-
-
-def _wait(guest: socket.socket, sockets: list[socket.socket]) -> list[socket.socket]:
-    """Those of `sockets` that can be read. Raises if the box has ended, so that its threads end too."""
-    poll = select.poll()
-    poll.register(guest, 0)  # A hang-up is reported unasked.
-    for each in sockets:
-        poll.register(each, select.POLLIN)
-    ready = dict(poll.poll(_IDLE_SECONDS * 1000))
-    if readable := [each for each in sockets if each.fileno() in ready]:
-        return readable
-    raise ConnectionAbortedError
-
-
-def _splice(guest: socket.socket, server: socket.socket) -> None:
-    server.settimeout(_IDLE_SECONDS)
-    other = {guest: server, server: guest}
-    while other:
-        for source in _wait(guest, list(other)):
-            if data := source.recv(_READ_BYTES):
-                other[source].sendall(data)
-            else:
-                other.pop(source).shutdown(socket.SHUT_WR)

@@ -3,8 +3,9 @@
 import functools
 import http.server
 import socket
+import socketserver
 import threading
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 
 
 class Echo(http.server.SimpleHTTPRequestHandler):
@@ -39,20 +40,49 @@ class Echo(http.server.SimpleHTTPRequestHandler):
 class Server(http.server.ThreadingHTTPServer):
     request_queue_size = 256
 
+    def server_bind(self):
+        """Without a lookup of its own name."""
+        socketserver.TCPServer.server_bind(self)
+        self.server_port = self.server_address[1]
+
 
 @contextmanager
-def serving(folder, tls=None):
-    with Server(("127.0.0.1", 0), functools.partial(Echo, directory=folder)) as server:
+def _running(server):
+    thread = threading.Thread(target=server.serve_forever, args=[0.02])
+    thread.start()
+    try:
+        yield server
+    finally:
+        server.shutdown()
+        thread.join()
+
+
+@contextmanager
+def serving(folder, tls=None, address="127.0.0.1"):
+    with Server((address, 0), functools.partial(Echo, directory=folder)) as server:
         server.requests = []
         if tls:
             server.socket = tls.wrap_socket(server.socket, server_side=True)
-        thread = threading.Thread(target=server.serve_forever, args=[0.02])
-        thread.start()
-        try:
+        with _running(server):
             yield server
-        finally:
-            server.shutdown()
-            thread.join()
+
+
+class Greeter(socketserver.BaseRequestHandler):
+    """Speaks first, as ssh does, to say at which address it was reached. Then it repeats what it is sent."""
+
+    def handle(self):
+        self.server.visits += 1
+        with suppress(OSError):
+            self.request.sendall(self.request.getsockname()[0].encode())
+            while data := self.request.recv(65536):
+                self.request.sendall(data)
+
+
+@contextmanager
+def greeting(address="127.0.0.1", port=0):
+    with Server((address, port), Greeter) as server, _running(server):
+        server.visits = 0
+        yield server
 
 
 def free_port():

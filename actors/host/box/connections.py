@@ -5,21 +5,21 @@ from __future__ import annotations
 import errno
 import os
 import socket
-import threading
+from collections.abc import Callable
 from concurrent.futures import Future
 from contextlib import ExitStack, suppress
 
-from boxwood.actors import checks, futures
+from boxwood.actors import futures
 from boxwood.actors.errors import ActorCrashed, BoxwoodError
 from boxwood.actors.host.box.connection_slots import Slots
 from boxwood.actors.host.box.job import Jobs, OpenJob
 from boxwood.actors.host.box.polling_inbox import PollingInbox
-from boxwood.actors.host.box.services import ServeProxy, Services, in_thread
+from boxwood.actors.host.box.services import Outlet, Services, in_thread
 from boxwood.actors.host.mail.timers import Timers
 from boxwood.transport.control import INPUT, OUTPUT
 from boxwood.transport.framing import ProtocolError
 from boxwood.transport.lanes import Lanes
-from boxwood.transport.network import Dial, Equip, FromNetwork
+from boxwood.transport.network import Connected, Dial, Equip, EquipDirect, FromNetwork, Lookup, Reach, Verdict
 
 _MAX_REFUSALS_OPEN = 4096
 _RETRY_ACCEPT_SECONDS = 0.1
@@ -51,11 +51,14 @@ class Connections:
                 self._publish(guest_port, host_port)
             except OSError as error:
                 raise BoxwoodError(f"cannot publish port {host_port}: {os.strerror(error.errno or 0)}") from None
-        return self._jobs.begin(Equip(0, self._services.certificate)).ended if self._services.serve_proxy else None
+        if not (self._services.serve_proxy and (outlet := self._services.outlet)):
+            return None
+        if self._jobs.level < EquipDirect.level:
+            return self._jobs.begin(Equip(0, self._services.certificate)).ended
+        return self._jobs.begin(EquipDirect(0, self._services.certificate, list(outlet.hosts_ports))).ended
 
     def expose(self, guest_port: int) -> int:
         """Publish a port on a free one of the host's, unless it is published already. Blocks, on any other thread."""
-        checks.count("port", guest_port, minimum=1, maximum=65535)
         job = self._jobs.enroll(0)  # The guest never hears of it. It fails if the box ends first.
 
         def publish() -> None:
@@ -70,6 +73,13 @@ class Connections:
         job.ended.result()
         return self._published[guest_port]
 
+    def take_over(self, earlier: Connections) -> None:
+        """Publish the ports that were exposed on the machine that this one replaces."""
+        for guest_port, host_port in earlier._published.items():
+            if guest_port not in self._published:
+                with suppress(OSError):  # Another program has just taken it.
+                    self._publish(guest_port, host_port)
+
     def close(self) -> None:
         self._closed = True
         self._listeners.close()
@@ -78,25 +88,43 @@ class Connections:
         return self._lanes.is_open(number, INPUT) or self._lanes.is_open(number, OUTPUT)
 
     def receive(self, frame: FromNetwork) -> None:
-        number = frame.job
-        if self._services.serve_proxy is None or number >= self._last_connection:
+        number, serve_proxy = frame.job, self._services.serve_proxy
+        if serve_proxy is None or number >= self._last_connection or frame.level > self._jobs.level:
             raise ProtocolError("it opened a connection that it cannot have")
         self._last_connection = number
+        if isinstance(frame, Connected):
+            self._connect(number, lambda connection: serve_proxy(connection, self._dial))
+            return
+        outlet = self._services.outlet
+        assert outlet is not None
+        if isinstance(frame, Lookup):
+            self._jobs.send(Verdict(number, outlet.look_up(frame.host)))
+        else:
+            self._reach(frame, outlet)
+
+    def _reach(self, frame: Reach, outlet: Outlet) -> None:
+        def answer(granted: bool) -> None:
+            self._jobs.post(lambda: None if self._closed else self._jobs.send(Verdict(frame.job, granted)))
+
+        if not self._connect(frame.job, lambda each: outlet.serve_direct(each, frame.host, frame.port, answer)):
+            outlet.log_refusal(f"there is no room for another connection, to {frame.host!a} port {frame.port}")
+            self._jobs.send(Verdict(frame.job, granted=False))
+
+    def _connect(self, number: int, serve: Callable[[socket.socket], None]) -> bool:
+        """Have a thread serve a connection from the guest, or else refuse it."""
         if self._outbound.has_room():
             with suppress(OSError, RuntimeError):  # Out of descriptors or of threads.
-                self._outbound.take(number, self._connect(number, self._services.serve_proxy))
-                return
+                inner, outer = socket.socketpair()
+                with inner:
+                    thread = in_thread(serve, outer)
+                    self._lanes.bridge(number, inner, sends=INPUT, receives=OUTPUT)
+                self._outbound.take(number, thread)
+                return True
         self._lanes.refuse(number, sends=INPUT, receives=OUTPUT)
         self._refused = {number, *filter(self._is_open, self._refused)}
         if len(self._refused) > _MAX_REFUSALS_OPEN:
             raise ProtocolError("it does not close the connections that are refused")
-
-    def _connect(self, number: int, serve: ServeProxy) -> threading.Thread:
-        inner, outer = socket.socketpair()
-        with inner:
-            thread = in_thread(lambda connection: serve(connection, self._dial), outer)
-            self._lanes.bridge(number, inner, sends=INPUT, receives=OUTPUT)
-        return thread
+        return False
 
     def _dial(self, guest_port: int) -> socket.socket:
         """For the proxy's threads. Raises `OSError`."""

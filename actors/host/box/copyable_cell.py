@@ -86,11 +86,14 @@ class CopyableCell(BoxCell):
         # The errand stays in hand until the new machine's first `Done`.
         replaced, self._restoring, self._capture, self._errand = self._launching, answer, None, None
         assert self._jobs is not None
+        connections = self._jobs.connections
         with self.lock:  # So that a command which comes now waits for the new machine.
             self._jobs.close(Exit("shutdown", 0, "it was restored to a snapshot"))
             self._expect(launched, actor_start)
             try:
                 self._attach()
+                if self._jobs and not self.exit:
+                    self._jobs.connections.take_over(connections)
             finally:
                 discard(replaced)
 

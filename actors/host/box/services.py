@@ -2,11 +2,27 @@
 
 import socket
 import threading
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Collection, Mapping
 from typing import Protocol
 
 #: Gets a connection from the guest, and a way to connect to the guest's own ports.
 ServeProxy = Callable[[socket.socket, Callable[[int], socket.socket]], None]
+
+
+class Outlet(Protocol):
+    """Serves the programs in a guest that do not use the proxy."""
+
+    @property
+    def hosts_ports(self) -> Collection[tuple[str, int]]:
+        """The addresses and ports on the guest's loopback that stand for the host's."""
+
+    def look_up(self, host: str) -> bool:
+        """Is the name allowed? It does not block."""
+
+    def serve_direct(self, connection: socket.socket, host: str, port: int, answer: Callable[[bool], None]) -> None:
+        """Calls `answer` once, with whether the server was reached."""
+
+    def log_refusal(self, reason: str) -> None: ...
 
 
 class Services(Protocol):
@@ -21,6 +37,8 @@ class Services(Protocol):
     #: The host's port for each of the guest's.
     ports: Mapping[int, int]
     serve_proxy: ServeProxy | None
+    #: It has one if it has `serve_proxy`.
+    outlet: Outlet | None
     certificate: bytes
 
 

@@ -73,7 +73,8 @@ def test_only_allowed_hosts_are_reached(web):
         results = fetch(box, *urls, SSL_CERT_FILE="/ca.pem")
         assert results[:2] == ["200", "200"]
         assert ["is not in this box's Network(allow=...)" in each for each in results[2:]] == [True, True]
-        assert "refused" in fetch(box, urls[0], no_proxy="*")[0]  # Around the proxy there is only its own loopback.
+        around = fetch(box, *urls, no_proxy="*", SSL_CERT_FILE="/ca.pem")
+        assert (around[:2], ["refused" in each for each in around[2:]]) == (["200", "200"], [True, True])
     assert (web.other.requests, web.other_secure.requests) == ([], [])
 
 
