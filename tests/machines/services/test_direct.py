@@ -1,5 +1,6 @@
 """Plain TCP and lookups from a guest. Every name here leads to a server of the test's own, on loopback."""
 
+import asyncio
 import itertools
 import logging
 import socket
@@ -9,6 +10,7 @@ from contextlib import ExitStack, contextmanager, suppress
 from types import SimpleNamespace
 from unittest import mock
 
+import psutil
 import pytest
 import trustme
 
@@ -112,7 +114,10 @@ def test_what_is_not_allowed_fails_in_the_lookup_or_in_connect_and_is_logged_by_
 
 @vm
 def test_connect_is_refused_if_the_server_is_not_there(world, refusals):
-    assert greeted(world.box, ("exact.test", servers.free_port()), ("missing.wild.test", 1)) == [REFUSED] * 2
+    with socket.socket() as deaf:
+        deaf.bind((PRIVATE, 0))
+        targets = ("exact.test", deaf.getsockname()[1]), ("missing.wild.test", world.port)
+        assert greeted(world.box, *targets) == [REFUSED] * 2
     assert [each.split(".test")[0] for each in refusals()] == ["cannot connect to exact", "cannot find missing.wild"]
 
 
@@ -285,19 +290,36 @@ def test_a_copy_keeps_the_addresses_that_it_was_given_under_its_own_rules(world)
 
 
 @vm
+@pytest.mark.timeout(400)
+def test_a_reboot_keeps_the_network_and_both_kinds_of_published_port(world):
+    declared = servers.free_port()
+    with another(world, child("rebooted", network=Network(allow=["exact.test"], ports={8000: declared}))) as box:
+        exposed = box.expose(8001)
+        box.reboot()
+        box.ask(OWN_PORTS % [8000, 8001])
+        assert [box.expose(8000), box.expose(8001)] == [declared, exposed]
+        assert [greeting_at(declared), greeting_at(exposed)] == [b"guest"] * 2
+        assert greeted(box, ("exact.test", world.port)) == [PRIVATE]
+
+
+@vm
 def test_with_no_network_there_is_none_but_a_port_can_be_exposed(world):
     with another(world, child("plain")) as box:
         targets = [(host, world.port) for host in ("exact.test", ALLOWED_V4, "localhost")]
         assert greeted(box, *targets) == [UNKNOWN, "OSError", REFUSED]
         box.ask(OWN_PORTS % [8000])
-        assert greeting_at(box.expose(8000)) == b"guest"
+        exposed = asyncio.run(box.aio.expose(8000))
+        assert (greeting_at(exposed), greeting_at(box.expose(8001))) == (b"guest", b"")
+        assert {each.laddr.ip for each in psutil.Process().net_connections() if each.laddr.port == exposed} == {PRIVATE}
+        with pytest.raises(ValueError, match="port"):
+            box.expose(65_536)
 
 
 @vm
 @pytest.mark.parametrize(
     ("allow", "frames", "error"),
     [
-        ([], "[Reach(-1, 'exact.test', 1)]", "connection that it cannot have"),
+        ([], "[Reach(-1, 'missing.test', 1)]", "connection that it cannot have"),
         (["exact.test"], "[Lookup(-1, 'a' * 256)]", "cannot be decoded"),
         (["exact.test"], "(Lookup(-n, 'other.test') for n in [*range(1, 500), 1])", "connection that it cannot have"),
     ],

@@ -79,8 +79,8 @@ def test_nodes_fetch_reaches_a_site_uses_a_secret_and_is_told_of_a_refusal(world
         console.log((await fetch("http://www.site.test:{world.site.server_port}/")).status);
         const response = await fetch("https://api.test:{world.api.server_port}/", {{headers}});
         console.log(response.headers.get("X-Echo") === process.env.API_KEY);
-        await fetch("http://other.test/").catch(error => console.log(error.cause.code));
-        await fetch("http://db.test/").catch(error => console.log(error.cause.code));""",
+        await fetch("http://other.test:{world.site.server_port}/").catch(error => console.log(error.cause.code));
+        await fetch("http://db.test:{world.site.server_port}/").catch(error => console.log(error.cause.code));""",
     )
     assert run(world, "NODE_USE_ENV_PROXY=0 node fetch.mjs").split() == ["200", "true", "ENOTFOUND", "ECONNREFUSED"]
     assert [headers["Authorization"] for _, headers, _ in world.api.requests] == [world.value]
@@ -90,3 +90,28 @@ def test_a_static_binary_resolves_a_name_and_connects(world):
     script = f"""ldd /bin/busybox 2>&1 | grep -q 'not a dynamic'
         busybox wget -qO- http://www.site.test:{world.site.server_port}/static"""
     assert run(world, script).startswith("/static\n")
+
+
+# It prints the server's greeting, or why there is none.
+MUSL_CLIENT = r"""
+#include <netdb.h>
+#include <stdio.h>
+#include <unistd.h>
+int main(int count, char **words) {
+    struct addrinfo *found, wanted = {.ai_socktype = SOCK_STREAM, .ai_flags = AI_ADDRCONFIG};
+    char text[100] = "";
+    if (getaddrinfo(words[1], words[2], &wanted, &found)) return puts("unknown") < 0;
+    int server = socket(found->ai_family, SOCK_STREAM, 0);
+    if (connect(server, found->ai_addr, found->ai_addrlen)) return puts("refused") < 0;
+    return read(server, text, sizeof text - 1) < 0 || puts(text) < 0;
+}
+"""
+
+
+def test_musls_resolver_is_answered(world, tmp_path):
+    command = ["musl-gcc", "-static", "-x", "c", "-o", tmp_path / "client", "-"]
+    subprocess.run(command, input=MUSL_CLIENT, text=True, check=True)
+    world.box.upload(tmp_path / "client", "/usr/local/bin/client")
+    with servers.greeting() as server:
+        script = f"for host in cache.test db.test other.test; do client $host {server.server_port}; done"
+        assert run(world, script).split() == [PRIVATE, "refused", "unknown"]
