@@ -1,6 +1,7 @@
 """What an earlier release has stored opens, and its machines go on working."""
 
 import os
+import socket
 from types import SimpleNamespace
 
 import pytest
@@ -20,6 +21,8 @@ from support.services import BoxService
 from support.stored_app import tally, tree
 
 pytestmark = [pytest.mark.vm, pytest.mark.timeout(900)]
+
+GREET = "import socket; s = socket.create_server(('127.0.0.1', 8000)); print(flush=True); s.accept()[0].send(b'hello')"
 
 
 @pytest.fixture(scope="module", params=released.RELEASES)
@@ -63,6 +66,10 @@ def test_an_old_machine_takes_another_class_files_a_mount_and_the_network(old, t
             assert (box.ask("hello"), tally(box)) == ("hello", 2)
             fetch = f"import urllib.request as r; print(r.urlopen('http://{address}/files/page').read())"
             assert box.exec(["python", "-c", fetch], timeout=120).stdout == b"b'served'\n"
+            with box.spawn(["python", "-c", GREET]) as greeter:
+                greeter.stdout.readline()
+                with socket.create_connection(("127.0.0.1", box.expose(8000))) as connection:
+                    assert connection.recv(5) == b"hello"
             box.write("/shared/written", "by the guest")
             box.upload(tmp_path / "shared", "copy")
             box.download("copy", tmp_path / "back")

@@ -17,12 +17,13 @@ import pytest
 from textual.widgets import DataTable
 
 import boxwood
-from boxwood import ActorCrashed, Box, Child, Machine, Mount, StartFailed, Supervisor
+from boxwood import ActorCrashed, Box, Child, Machine, Mount, Network, StartFailed, Supervisor
 from boxwood.cli.top import Top
 from boxwood.machines.cluster import gateway, pump, tcp_carrier
 from boxwood.supervisors.control import client
 
-from support import programs
+from support import programs, servers
+from support.loopback_names import PRIVATE, resolving
 from support.programs import BOXWOOD, EXAMPLES, REPOSITORY
 from support.puppets import BoxPuppet
 from support.ray_cluster import default_box_folders, held_address, ray_cluster, running, until
@@ -205,6 +206,32 @@ def test_calls_streams_and_concurrency_work_on_a_node(system):
         assert service.relay("service", "count_async", 1000) == list(range(1000))
         assert (next(stalled), system.status()["service"].node in ("w1", "w2")) == (0, True)
     root.stop_child("service")
+
+
+# It passes the greeting of the host's server on to each of its own clients.
+RELAY = """
+import socket
+def relay(server):
+    import socket
+    while True:
+        with server.accept()[0] as client, socket.create_connection(("greeter.test", %d)) as greeter:
+            client.sendall(greeter.recv(100))
+threading.Thread(target=relay, args=[socket.create_server(("127.0.0.1", 8000))], daemon=True).start()
+"""
+
+
+@vm
+def test_a_box_on_a_node_and_its_fork_have_plain_tcp_and_exposed_ports(system):
+    root, machine = system.supervisor("root"), Machine(network=Network(allow=["greeter.test"]))
+    with resolving({"greeter.test": PRIVATE}), servers.greeting() as server:
+        box = root.start_child(Child("networked", BoxPuppet, machine=machine, restart="temporary"))
+        box.ask(RELAY % server.server_port)
+        (fork,) = box.fork()
+        for each in (box, fork):
+            with socket.create_connection((PRIVATE, each.expose(8000))) as connection:
+                assert connection.recv(100) == PRIVATE.encode()
+        fork.stop()
+        root.stop_child("networked")
 
 
 @vm

@@ -268,7 +268,9 @@ def test_a_copy_keeps_the_addresses_that_it_was_given_under_its_own_rules(world)
     targets = [*known, ("other.test", port), ("127.0.0.1", port), ("127.0.0.1", world.second_port)]
     own = greeted(box, targets[-1])[0]
     exposed = box.expose(8000)
+    box.ask(f"import socket; self.held = socket.create_connection(('exact.test', {port}), 60); self.held.recv(100)")
     (fork,) = box.fork()
+    assert (fork.ask("self.held.recv(4)"), box.ask("self.held.send(b'open'); self.held.recv(4)")) == (b"", b"open")
     snapshot = box.snapshot()
     box.restore(snapshot)
     for copy in (fork, box):
@@ -287,6 +289,32 @@ def test_a_copy_keeps_the_addresses_that_it_was_given_under_its_own_rules(world)
     with another(world, child("cut-off", snapshot=snapshot)) as copy:
         results = greeted(copy, *targets, ("exact.test", port))
         assert (results[:3], PRIVATE in results, results[5]) == ([REFUSED, REFUSED, UNKNOWN], False, UNKNOWN)
+
+
+# Each thread looks up a name and connects, without a pause, so that a copy is made in the middle of both.
+KEEP_CONNECTING = """
+import collections, threading
+self.outcomes, self.going = collections.Counter(), True
+def keep_connecting(self=self):
+    while self.going:
+        self.outcomes[self.greeted("exact.test", %d)] += 1
+self.threads = [threading.Thread(target=keep_connecting) for _ in range(4)]
+for each in self.threads:
+    each.start()
+"""
+STOP_CONNECTING = "self.going = False; [each.join() for each in self.threads]; sorted(self.outcomes)"
+
+
+@vm
+@pytest.mark.timeout(400)
+def test_a_fork_in_the_middle_of_lookups_and_handshakes_leaves_no_client_waiting(world):
+    world.box.ask(KEEP_CONNECTING % world.port)
+    forks = [world.box.fork()[0] for _ in range(2)]
+    assert world.box.ask(STOP_CONNECTING, timeout=100) == [PRIVATE]
+    for fork in forks:
+        assert set(fork.ask(STOP_CONNECTING, timeout=100)) <= {PRIVATE, "", "ConnectionResetError"}
+        assert greeted(fork, ("exact.test", world.port)) == [PRIVATE]
+        fork.stop()
 
 
 @vm
