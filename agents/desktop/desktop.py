@@ -15,9 +15,22 @@ from typing import TYPE_CHECKING, Annotated, Any, Self
 from msgspec import Meta
 
 import boxwood
-from boxwood import ActorCrashed, AskTimeout, BoxRef, Image, Machine, NoSuchActor, Rejected, Supervisor, System
+from boxwood import (
+    ActorCrashed,
+    Allow,
+    AskTimeout,
+    BoxRef,
+    Child,
+    Image,
+    Machine,
+    NoSuchActor,
+    Rejected,
+    Supervisor,
+    System,
+)
+from boxwood.agents import prepared
 from boxwood.agents.desktop.actions import Action, DesktopError, TypeText, Wait, as_action, check_possible
-from boxwood.agents.desktop.screen import DISPLAY, AwaitWindow, CountWindows, Grab
+from boxwood.agents.desktop.screen import DISPLAY, AwaitWindow, CountWindows, Grab, Screen
 from boxwood.agents.desktop.screenshot import Screenshot
 from boxwood.agents.desktop.situation import Logs
 from boxwood.agents.option_checks import Seconds, check
@@ -29,9 +42,12 @@ if TYPE_CHECKING:
 #: Debian with an X server and Tk. Add to it what your program needs.
 IMAGE = Image.debian().apt("xvfb", "python3-xlib", "python3-tk")
 
+_ROOT = "desktops"
+_BOX = "desktop"
 _FOLDER = "/app"
 _ENV = {"DISPLAY": DISPLAY, "LANG": "C.UTF-8", "PYTHONUNBUFFERED": "1"}
 _Side = Annotated[int, Meta(ge=64, le=2560)]
+_START_SECONDS = 120
 _ANSWER_SECONDS = 30
 _TYPING_SECONDS = 180
 _LOOK_SECONDS = 0.2
@@ -85,16 +101,24 @@ class Desktop:
 
     def start(self) -> None:
         """Give it a clean machine with an empty screen, in place of any that it has."""
-        from boxwood.agents.desktop.host import prepared
-
         self.stop()
         self._program = None
         for path in self._uploads:
             if not path.exists():
                 raise DesktopError(f"there is no file or folder {path}")
-        self._system = self._system or boxwood.start(Supervisor(prepared.ROOT, []), state_dir=self._state_dir)
+        self._system = self._system or boxwood.start(Supervisor(_ROOT, []), state_dir=self._state_dir)
         try:
-            self._box = prepared.start_screen(self._system, self._machine, self._size, self._state_dir)
+            screen = Child(
+                _BOX,
+                Screen,
+                args=self._size,
+                machine=self._machine,
+                restart="temporary",
+                allow=Allow(),
+                start_timeout=_START_SECONDS,
+                shutdown_timeout=1,
+            )
+            self._box, _ = prepared.start(self._system, _ROOT, screen, self._state_dir)
             for path in self._uploads:
                 try:
                     self._box.upload(path, f"{_FOLDER}/")
@@ -147,11 +171,10 @@ class Desktop:
 
     def stop(self) -> None:
         """Destroy the VM. Calling it again does no harm."""
-        from boxwood.agents.desktop.host import prepared
-
         system, self._box = self._system, None
         if system and self._in_block:
-            prepared.stop_screen(system)
+            with suppress(NoSuchActor):
+                system.supervisor(_ROOT).stop_child(_BOX)
         elif system:
             self._system = None
             system.stop()

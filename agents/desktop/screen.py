@@ -14,6 +14,7 @@ from boxwood.agents.desktop.actions import Action
 from boxwood.agents.desktop.x_keyboard import Keyboard
 from boxwood.agents.desktop.x_pacing import Backlog, await_idle
 from boxwood.agents.desktop.x_windows import Windows
+from boxwood.agents.restored import WasRestored
 
 DISPLAY = ":0"
 
@@ -34,10 +35,6 @@ _FIRST_DRAWING_SECONDS = 3
 
 class Grab(Message):
     """Answered with the screen's pixels as blue, green, red and a spare byte, compressed by zlib."""
-
-
-class WasRestored(Message):
-    """Answered with whether its X server comes from a snapshot."""
 
 
 class CountWindows(Message):

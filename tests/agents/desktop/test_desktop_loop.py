@@ -12,6 +12,7 @@ from datetime import UTC, datetime
 import pytest
 
 from boxwood import Actor, Child, Image, Machine, Snapshot, Supervisor
+from boxwood.agents import prepared
 from boxwood.agents.desktop import (
     IMAGE,
     ActorController,
@@ -34,7 +35,7 @@ from boxwood.agents.desktop import (
     run_desktop,
 )
 from boxwood.agents.desktop.desktop import _unpacked
-from boxwood.agents.desktop.host import prepared, program
+from boxwood.agents.desktop.host import program
 
 from support.model_server import Say, refusal
 from support.paper_desktop import RED, WHITE, PaperDesktop, Recorded, picture, raising, scripted
@@ -220,27 +221,28 @@ def test_a_flood_of_output_keeps_its_end_and_says_how_much_is_missing():
 def test_the_prepared_snapshot_is_named_for_the_context_of_its_dockerfile(tmp_path, path, context):
     (tmp_path / "app").mkdir()
     machine = Machine(image=Image.dockerfile(tmp_path / path, context=context and tmp_path / context))
-    before = prepared.name_for(machine, (800, 600))
-    assert prepared.name_for(machine, (800, 600)) == before
+    before = prepared.name_for("desktop", machine, (800, 600))
+    assert prepared.name_for("desktop", machine, (800, 600)) == before
     (tmp_path / "app/data").write_text("new")
-    assert prepared.name_for(machine, (800, 600)) != before
+    assert prepared.name_for("desktop", machine, (800, 600)) != before
 
 
 def test_the_prepared_snapshot_is_named_for_its_image_size_files_and_code(tmp_path, monkeypatch):
     (tmp_path / "data").write_text("old")
     copying = Machine(image=IMAGE.copy(tmp_path, "/opt"))
     plain, size = Machine(image=IMAGE), (800, 600)
-    names = [prepared.name_for(*each) for each in [(plain, size), (plain, (640, 480)), (copying, size)]]
-    assert prepared.name_for(Machine(image=IMAGE, env={"A": "b"}), size) == names[0]
+    names = [prepared.name_for("desktop", *each) for each in [(plain, size), (plain, (640, 480)), (copying, size)]]
+    assert prepared.name_for("desktop", Machine(image=IMAGE, env={"A": "b"}), size) == names[0]
     (tmp_path / "data").write_text("newer")
-    names.append(prepared.name_for(copying, size))
+    names.append(prepared.name_for("desktop", copying, size))
     monkeypatch.setattr(prepared, "_code", lambda: ["another Boxwood"])
-    names.append(prepared.name_for(plain, size))
+    names.append(prepared.name_for("desktop", plain, size))
     assert len(set(names)) == 5
 
 
 def test_a_new_prepared_snapshot_displaces_its_stale_versions_and_the_oldest_but_none_of_the_users():
-    names = ["sandbox", *(f"prepared-desktop-{each}" for each in ("a-1", "b-1", "c-1", "d-1", "e-1", "e-2"))]
+    names = ["sandbox", "prepared-interpreter-e-1"]
+    names += [f"prepared-desktop-{each}" for each in ("a-1", "b-1", "c-1", "d-1", "e-1", "e-2")]
     others = [Snapshot(name, name, datetime.now(UTC), "", 256) for name in names]
     assert [each.box[-3:] for each in prepared.displaced(others, "prepared-desktop-e-2")] == ["a-1", "b-1", "e-1"]
 

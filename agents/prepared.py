@@ -1,4 +1,4 @@
-"""Starts a screen from a stored snapshot in which its X server is already running.
+"""Starts a box from a stored snapshot in which its slow set-up has already been done.
 
 A snapshot is found by the name of the box that it was taken of, so there is no index to keep in step.
 """
@@ -15,90 +15,78 @@ from pathlib import Path
 import msgspec
 
 import boxwood
-from boxwood import (
-    Allow,
-    BoxRef,
-    Child,
-    Image,
-    Machine,
-    NoSuchActor,
-    Snapshot,
-    SnapshotFailed,
-    Snapshots,
-    StartFailed,
-    System,
-)
-from boxwood.agents.desktop.screen import Screen, WasRestored
+from boxwood import BoxRef, Child, Image, Machine, Snapshot, SnapshotFailed, Snapshots, StartFailed, System
+from boxwood.agents.restored import WasRestored
 
-ROOT = "desktops"
-#: Snapshots of this many kinds of desktop are kept in a state folder.
+#: So many prepared snapshots of each product are kept in a state folder.
 MAX_KEPT = 4
 
-_BOX = "desktop"
-_PREFIX = "prepared-desktop-"
-_START_SECONDS = 120
+_FOLDERS = ("transport", "actors", "guest", "machines", "supervisors", "agents")
 
 
-def start_screen(
-    system: System, machine: Machine, size: tuple[int, int], state_dir: str | os.PathLike[str] | None
-) -> BoxRef:
-    name, snapshots = name_for(machine, size), Snapshots(state_dir)
+def start(
+    system: System,
+    supervisor: str,
+    child: Child,
+    state_dir: str | os.PathLike[str] | None,
+    set_up: object = None,
+) -> tuple[BoxRef, Machine]:
+    """Add the child to the supervisor, and give its ref and the machine that it now has.
 
-    def start(child_name: str, child_machine: Machine) -> BoxRef:
-        child = Child(
-            child_name,
-            Screen,
-            args=size,
-            machine=child_machine,
-            restart="temporary",
-            allow=Allow(),
-            start_timeout=_START_SECONDS,
-            shutdown_timeout=1,
-        )
-        system.supervisor(ROOT).start_child(child)
-        return system.ref(child_name)
+    Its name says which product it is of, and its class answers `WasRestored`. `set_up` is a message that it is
+    asked before the snapshot is taken.
+    """
+    assert child.machine
+    machine, parent, snapshots = child.machine, system.supervisor(supervisor), Snapshots(state_dir)
+    name = name_for(child.name, machine, child.args)
+
+    def start_from(snapshot: Snapshot) -> tuple[BoxRef, Machine]:
+        prepared = dataclasses.replace(machine, snapshot=snapshot)
+        return parent.start_child(dataclasses.replace(child, machine=prepared)), prepared
 
     if stored := [each for each in snapshots if each.box == name]:
         try:
-            box = start(_BOX, dataclasses.replace(machine, snapshot=stored[-1]))
+            box, prepared = start_from(stored[-1])
             if box.ask(WasRestored(), reply=bool):
-                return box
-            stop_screen(system)  # QEMU or the CPU has changed, so every start from it would be a boot.
+                return box, prepared
+            parent.stop_child(child.name)  # QEMU or the CPU has changed, so every start from it would be a boot.
+            if child.restart != "temporary":
+                parent.delete_child(child.name)
         except StartFailed as error:
-            # With an exit, the snapshot was read but its screen did not carry on.
+            # With an exit, the snapshot was read but its actor did not carry on.
             if not (isinstance(error.__cause__, SnapshotFailed) or error.exit):
                 raise
-    snapshot = start(name, _bare(machine)).snapshot()
-    system.supervisor(ROOT).stop_child(name)
+    model = parent.start_child(dataclasses.replace(child, name=name, machine=_bare(machine), restart="temporary"))
+    if set_up is not None:
+        model.ask(set_up, timeout=child.start_timeout)
+    snapshot = model.snapshot()
+    parent.stop_child(name)
     others = [each for each in snapshots if each.id != snapshot.id]
     if unwanted := [each for each in others if each in stored or each in displaced(others, name)]:
         with suppress(SnapshotFailed):  # Another program got there first.
             snapshots.delete(*unwanted)
-    return start(_BOX, dataclasses.replace(machine, snapshot=snapshot))
+    return start_from(snapshot)
 
 
-def stop_screen(system: System) -> None:
-    with suppress(NoSuchActor):
-        system.supervisor(ROOT).stop_child(_BOX)
-
-
-def name_for(machine: Machine, size: tuple[int, int]) -> str:
-    """It has one digest for the kind of desktop, and one for the version of what goes into it."""
-    return f"{_PREFIX}{_digest(repr(_bare(machine)), size)}-{_digest(_code(), list(_local_sources(machine.image)))}"
+def name_for(product: str, machine: Machine, args: object) -> str:
+    """It has one digest for the kind of box, and one for the version of what goes into it."""
+    kind, version = _digest(repr(_bare(machine)), args), _digest(_code(), list(_local_sources(machine.image)))
+    return f"prepared-{product}-{kind}-{version}"
 
 
 def displaced(others: list[Snapshot], name: str) -> list[Snapshot]:
-    """By a new snapshot with that name: its kind's earlier versions, and the oldest that are too many.
+    """By a new snapshot with that name: its kind's earlier versions, and its product's oldest that are too many.
 
     One with the same name may stay, since the program that made it beside us is about to use it.
     """
-    ours = [each for each in others if each.box.startswith(_PREFIX)]
-    current = [each for each in ours if each.box == name or not each.box.startswith(name.rpartition("-")[0])]
+    product, kind, _ = name.rsplit("-", 2)
+    ours = [each for each in others if each.box.startswith(f"{product}-")]
+    current = [each for each in ours if each.box == name or not each.box.startswith(f"{product}-{kind}-")]
     return [each for each in ours if each not in current[1 - MAX_KEPT :]]
 
 
 def _bare(machine: Machine) -> Machine:
-    """Without the variables, mounts and network, which each desktop brings for itself."""
+    """Without the variables, mounts and network, which each box brings for itself."""
     return Machine(image=machine.image, memory_mib=machine.memory_mib, cpus=machine.cpus, disk_mib=machine.disk_mib)
 
 
@@ -109,8 +97,7 @@ def _digest(*ingredients: object) -> str:
 def _code() -> list[object]:
     """A snapshot keeps the Boxwood that it was taken with."""
     package = Path(boxwood.__file__).parent
-    # The first `*` follows a link to a folder, which `**` does not.
-    files = sorted([*package.glob("*.py"), *package.glob("*/**/*.py")])
+    files = sorted([*package.glob("*.py"), *(file for name in _FOLDERS for file in (package / name).rglob("*.py"))])
     return [sys.version_info[:2], msgspec.__version__, *(file.read_bytes() for file in files)]
 
 
