@@ -1,7 +1,8 @@
-"""Runs a coroutine for a caller that blocks."""
+"""Runs a coroutine for a caller that blocks, and a blocking call for a coroutine."""
 
 import asyncio
-from collections.abc import Coroutine
+import threading
+from collections.abc import Callable, Coroutine
 from concurrent.futures import Future, ThreadPoolExecutor, wait
 from typing import Any, TypeVar
 
@@ -39,3 +40,23 @@ def _loop_is_running() -> bool:
     except RuntimeError:
         return False
     return True
+
+
+def on_a_thread(call: Callable[[], T]) -> asyncio.Future[T]:
+    """Each call has its own thread, since asyncio's executor would run only a few at once."""
+    return asyncio.wrap_future(in_background(call))
+
+
+def in_background(call: Callable[[], T]) -> Future[T]:
+    """The program's exit does not wait for it."""
+    outcome: Future[T] = Future()
+    outcome.set_running_or_notify_cancel()
+
+    def run() -> None:
+        try:
+            outcome.set_result(call())
+        except BaseException as error:
+            outcome.set_exception(error)
+
+    threading.Thread(target=run, daemon=True).start()
+    return outcome

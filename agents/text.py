@@ -16,7 +16,32 @@ def last_bytes(text: str, count: int) -> str:
 
 def abridged(text: str, limit: int) -> str:
     """Both ends of a long text: a compiler's first error matters most, and a traceback's last line."""
-    if len(text) <= limit:
-        return text
-    half = limit // 2
-    return f"{text[:half]}\n[{len(text) - 2 * half:,} characters left out]\n{text[-half:]}"
+    ends = Ends(limit)
+    ends.add(text)
+    return str(ends)
+
+
+class Ends:
+    """Takes a text in pieces, and keeps only as much as `abridged` would give of it."""
+
+    def __init__(self, limit: int) -> None:
+        self._limit = limit
+        self._kept = ""
+        self._length = 0
+
+    @property
+    def truncated(self) -> bool:
+        return self._length > self._limit
+
+    def add(self, piece: str) -> None:
+        self._length += len(piece)
+        self._kept += piece
+        if self.truncated:
+            half = self._limit // 2
+            self._kept = self._kept[:half] + self._kept[-half:]
+
+    def __str__(self) -> str:
+        if not self.truncated:
+            return self._kept
+        half = self._limit // 2
+        return f"{self._kept[:half]}\n[{self._length - 2 * half:,} characters left out]\n{self._kept[half:]}"
