@@ -3,11 +3,14 @@
 import inspect
 from collections.abc import AsyncIterator, Callable, Coroutine, Iterator
 from concurrent.futures import Future
-from typing import TYPE_CHECKING, Any, Concatenate, Generic, Never, ParamSpec, Protocol, Self, TypeVar, overload
+from typing import TYPE_CHECKING, Any, Concatenate, Generic, Never, ParamSpec, Protocol, Self, TypeVar, cast, overload
 
 from boxwood.actors import checks
 from boxwood.actors.calls.methods import Exposure, mark
 from boxwood.actors.calls.stream import Stream
+
+if TYPE_CHECKING:
+    from boxwood.actors.calls.descriptions import Description
 
 P = ParamSpec("P")
 T = TypeVar("T")
@@ -59,6 +62,8 @@ class _Decorator(Protocol):
         self, /, *, raises: type[Exception] | tuple[type[Exception], ...] = (), cancellable: bool = False
     ) -> "_Decorator": ...
 
+    def methods(self, cls: type, /) -> "list[Description]": ...
+
 
 def _exposed(method: Any = None, /, *, raises: Any = (), cancellable: bool = False) -> Any:
     """Let a method of an `Actor` or a `Box` be called through `ref.proxy(cls)`. Its annotations decode the call.
@@ -79,5 +84,13 @@ def _exposed(method: Any = None, /, *, raises: Any = (), cancellable: bool = Fal
     return method
 
 
+def _methods(cls: type, /) -> "list[Description]":
+    """Each exposed method of a class, with its docstring and the JSON Schema of its arguments."""
+    from boxwood.actors.calls.descriptions import describe  # A box seldom needs it.
+
+    return describe(cls)
+
+
+vars(_exposed)["methods"] = _methods
 _exposed.__name__ = _exposed.__qualname__ = "exposed"
-exposed: _Decorator = _exposed
+exposed = cast(_Decorator, _exposed)

@@ -68,12 +68,12 @@ class Method:
         self.function = function
         self._what = f"the arguments of {name}"
         parameters = list(inspect.signature(function).parameters.values())[1:]
-        self._signature = inspect.Signature(parameters)
-        self._all_by_name = all(each.kind in _BY_NAME for each in parameters)
+        self.signature = inspect.Signature(parameters)
+        self.all_by_name = all(each.kind in _BY_NAME for each in parameters)
         self._positional = [each.name for each in parameters if each.kind is Parameter.POSITIONAL_OR_KEYWORD]
         fields = [self._field(each) for each in parameters]
-        self._arguments = decoder_for(msgspec.defstruct(name, fields, kw_only=True, forbid_unknown_fields=True))
-        returned, inner = self._annotation("return"), inspect.unwrap(function)
+        self.arguments = decoder_for(msgspec.defstruct(name, fields, kw_only=True, forbid_unknown_fields=True))
+        returned, inner = self.annotation("return"), inspect.unwrap(function)
         yields = inspect.isgeneratorfunction(inner) or inspect.isasyncgenfunction(inner)
         is_iterator = (typing.get_origin(returned) or returned) in _ITERATORS
         #: It gives items, and `item` decodes each. `result` then decodes the list of them.
@@ -87,25 +87,25 @@ class Method:
     def encode_call(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> bytes:
         """Arguments that are missing, unknown or of the wrong type show where they are decoded."""
         named = dict(zip(self._positional, args), **kwargs)  # noqa: B905 - `strict` would slow every call
-        if not self._all_by_name or len(named) != len(args) + len(kwargs):
+        if not self.all_by_name or len(named) != len(args) + len(kwargs):
             try:
-                named = self._signature.bind(*args, **kwargs).arguments
+                named = self.signature.bind(*args, **kwargs).arguments
             except TypeError as error:
                 raise BadMessage(f"{self._what} do not fit: {error}") from None
         return encode(named, self._what)
 
     def decode_call(self, actor: object, payload: bytes) -> Callable[[], Any]:
-        named = msgspec.structs.asdict(decode(self._arguments, payload, self._what))
-        if self._all_by_name:
+        named = msgspec.structs.asdict(decode(self.arguments, payload, self._what))
+        if self.all_by_name:
             return functools.partial(self.function, actor, **named)
-        bound = inspect.BoundArguments(self._signature, named)
+        bound = inspect.BoundArguments(self.signature, named)
         return functools.partial(self.function, actor, *bound.args, **bound.kwargs)
 
     def decode_in_order(self, payload: bytes) -> tuple[Any, ...]:
-        return msgspec.structs.astuple(decode(self._arguments, payload, self._what))
+        return msgspec.structs.astuple(decode(self.arguments, payload, self._what))
 
     def _field(self, parameter: Parameter) -> Any:
-        name, kind = parameter.name, self._annotation(parameter.name)
+        name, kind = parameter.name, self.annotation(parameter.name)
         self._decoder(kind, repr(name))
         kind = adapted(kind)
         if parameter.kind is Parameter.VAR_POSITIONAL:
@@ -116,7 +116,7 @@ class Method:
             return name, kind
         return name, kind, msgspec.field(default_factory=lambda: parameter.default)
 
-    def _annotation(self, name: str) -> Any:
+    def annotation(self, name: str) -> Any:
         try:
             kind = annotation_of(self.function, name)
         except (NameError, TypeError) as error:
