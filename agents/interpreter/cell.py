@@ -22,6 +22,10 @@ class CellError:
     text: str
     traceback: str = ""
 
+    def __str__(self) -> str:
+        summary = f"{self.type}: {self.text}" if self.text else self.type
+        return self.traceback if summary in self.traceback else f"{self.traceback}\n{summary}".lstrip()
+
 
 @dataclass(frozen=True)
 class Cell:
@@ -41,9 +45,7 @@ class Cell:
         """All of it as plain text, as a model might be shown it."""
         parts = [self.stdout, self.stderr]
         parts += [str(each.get("text/plain", f"<{', '.join(each)}>")) for each in self.results]
-        if self.error:
-            summary = f"{self.error.type}: {self.error.text}" if self.error.text else self.error.type
-            parts += [self.error.traceback, "" if summary in self.error.traceback else summary]
+        parts.append(str(self.error or ""))
         return "\n".join(part.removesuffix("\n") for part in parts if part)
 
 
