@@ -4,47 +4,31 @@ from __future__ import annotations
 
 import errno
 import functools
-import io
-import logging
 import os
-from collections.abc import Iterator, Mapping, Sequence
-from contextlib import contextmanager
-from typing import Any, BinaryIO, Literal, Protocol, cast
+from collections.abc import Mapping, Sequence
+from typing import Any, BinaryIO, Protocol, cast
 
-from boxwood.actors import checks, command_line, futures, transfer
-from boxwood.actors.errors import AskTimeout, BoxwoodError, guest_too_old
-from boxwood.actors.process import DEFAULT_MAX_OUTPUT, ExecResult, Job, Process
-from boxwood.actors.ref import DEFAULT_TIMEOUT, AsyncRef, Ref
+from boxwood.actors import answers, checks, command_line, futures, transfer
+from boxwood.actors.answers import ProcessInfo
+from boxwood.actors.box_files import AsyncBoxFiles, BoxFiles, Path
+from boxwood.actors.errors import BoxwoodError, guest_too_old
+from boxwood.actors.job import Job
+from boxwood.actors.process import DEFAULT_MAX_OUTPUT, ExecResult, Process, once_started
+from boxwood.actors.ref import DEFAULT_TIMEOUT
 from boxwood.actors.snapshot import Snapshot, id_of
-from boxwood.transport import archive, control
-from boxwood.transport.framing import ProtocolError, pack
+from boxwood.actors.sources import as_source
+from boxwood.transport import control
+from boxwood.transport.answers import MAX_PID
+from boxwood.transport.framing import pack
 from boxwood.transport.levels import FIRST_LEVEL
-from boxwood.transport.limits import MAX_CONTROL_FRAME_BYTES, MAX_PAYLOAD_BYTES
-
-Path = str | os.PathLike[str]
+from boxwood.transport.limits import MAX_CONTROL_FRAME_BYTES
 
 MAX_FORKS = 256
 
-# Linux's PATH_MAX, less the NUL.
-_MAX_PATH_BYTES = 4095
 # Room for the job's number, which is given later.
 _SPARE_BYTES = 64
 _FEED_BYTES = 64 * 1024
-
-
-class Guest(Protocol):
-    """One incarnation's machine."""
-
-    env: Mapping[str, str]
-    #: More than its disk and its memory hold together cannot be an honest download.
-    capacity_bytes: int
-    #: Its protocol level.
-    level: int
-
-    def begin(self, job: control.Job, timeout: float | None = None) -> Job:
-        """Raises `NotAllowed` for a job that is above its level."""
-
-    def expose(self, port: int) -> int: ...
+_TERMINAL_ENV = {"TERM": "xterm-256color"}
 
 
 class Copier(Protocol):
@@ -59,18 +43,15 @@ class Copier(Protocol):
     def reboot(self, timeout: float | None) -> None: ...
 
 
-class BoxAccess(Protocol):
+class CopierAccess(Protocol):
     def copier(self, name: str) -> Copier: ...
 
-    def guest(self, name: str, timeout: float | None = None) -> Guest:
-        """Waits for a box that is restarting, and raises `AskTimeout` if that takes too long."""
 
+class BoxRef(BoxFiles):
+    """Commands and file calls run beside the box's hooks, in whichever incarnation is up.
 
-class BoxRef(Ref):
-    """Commands and transfers run beside the box's hooks, in whichever incarnation is up.
-
-    A relative path in the guest starts at /root. Errors of the guest's filesystem are raised as
-    the usual `OSError`s, and the box's end during a call as `ActorCrashed`.
+    A relative path in the guest starts at the user's home, by default /root. Errors of the guest's
+    filesystem are raised as the usual `OSError`s, and the box's end during a call as `ActorCrashed`.
     """
 
     @property
@@ -108,57 +89,41 @@ class BoxRef(Ref):
         user: str | int | None = None,
         timeout: float | None = None,
         max_output: int = DEFAULT_MAX_OUTPUT,
+        terminal: tuple[int, int] | None = None,
     ) -> Process:
-        """Like `exec`, but returns at once. Without `stdin`, the process's own `stdin` stays open for writing."""
+        """Like `exec`, but returns at once. Without `stdin`, the process's own `stdin` stays open for writing.
+
+        With `terminal=(columns, rows)` it runs on a pseudo-terminal, and all of its output is `stdout`.
+        """
         checks.count("max_output", max_output, minimum=0)
-        source = None if stdin is None else _as_source("stdin", stdin)
-        job = start_command(self, command, env=env, cwd=cwd, user=user, timeout=timeout)
-        return Process(job, max_output, functools.partial(_feed, source) if source else None)
+        source = None if stdin is None else as_source("stdin", stdin)
+        size = None if terminal is None else checks.terminal(terminal)
+        job = start_command(self, command, env=env, cwd=cwd, user=user, timeout=timeout, terminal=size)
+        return Process(job, max_output, functools.partial(_feed, source) if source else None, terminal=bool(size))
 
-    def read(self, path: Path) -> bytes:
-        """A file's content, up to 65 MiB. `download` takes larger ones."""
-        with self._transfer("read", path) as (streams, _):
-            data = streams.read(MAX_PAYLOAD_BYTES)
-            if streams.read(1):
-                raise transfer.too_large(os.fspath(path))
-        return data
+    def processes(self) -> list[ProcessInfo]:
+        """The commands that are running, detached or not. What they have started themselves is not listed."""
+        self._require(guest := self._guest(), control.ListCommands, "list its commands")
+        try:
+            status, found = self._answer(guest, control.ListCommands(0), answers.commands)
+        except answers.TooLarge:
+            raise BoxwoodError(f"the list of the commands of {self.name} is too long") from None
+        if status:
+            raise BoxwoodError(f"{self.name} cannot list its commands: {os.strerror(abs(status))}")
+        return found
 
-    def write(self, path: Path, data: bytes | str | BinaryIO) -> None:
-        """Write a file, making its folders. A string is encoded as UTF-8. If it fails, the old file stays."""
-        extents = transfer.extents(_as_source("data", data))
-        with self._transfer("write", path) as (streams, guest):
-            if _takes_extents(guest):
-                archive.write_extents(extents, streams.target)
-            else:
-                for _, part in extents:
-                    streams.target.write(part)
-
-    def upload(self, host_path: Path, guest_path: Path) -> None:
-        """Copy a file or a folder so that it is at `guest_path`. A path that ends in / is a folder to put it in."""
-        source = checks.path("host_path", host_path)
-        archive.require_file_or_folder(os.stat(source), source)
-        destination = archive.destination(source, checks.path("guest_path", guest_path))
-        with self._transfer("upload", destination) as (streams, guest):
-            try:
-                archive.write_tree(source, streams.target, holes=_takes_extents(guest))
-            except EOFError:
-                raise OSError(errno.EIO, "A file got shorter while it was being uploaded", source) from None
-
-    def download(self, guest_path: Path, host_path: Path) -> None:
-        """The reverse of `upload`. Nothing is written outside `host_path`, and links that lead out are left out."""
-        source = checks.path("guest_path", guest_path)
-        destination = archive.destination(source, checks.path("host_path", host_path))
-        with self._transfer("download", source) as (streams, guest):
-            try:
-                left_out = archive.read_tree(streams, destination, max_bytes=guest.capacity_bytes, trusted=False)
-            except ProtocolError as error:
-                raise BoxwoodError(f"{self.name} sent a download that is refused: {error}") from None
-        if left_out:
-            logging.getLogger("boxwood").warning(
-                "%s: left %d links out of the download, since they lead outside it: %.500r",
-                *(self.name, len(left_out), left_out[:5]),
-                extra={"actor": self.name},
-            )
+    def attach(self, pid: int, *, max_output: int = DEFAULT_MAX_OUTPUT) -> Process:
+        """A `Process` for a command, in place of any that it has. Its output begins with what was kept for it."""
+        checks.count("pid", pid, minimum=1, maximum=MAX_PID)
+        checks.count("max_output", max_output, minimum=0)
+        self._require(guest := self._guest(), control.Attach, "attach to a command")
+        job = guest.begin(control.Attach(0, pid))
+        process = once_started(Process(job, max_output, None))
+        if job.started.done():
+            return process
+        with process:
+            number = abs(job.ended.result()) or errno.EIO
+        raise OSError(number, f"{os.strerror(number)} among the commands of {self.name}: {pid}")
 
     def expose(self, port: int) -> int:
         """Publish a port of the guest on a free one of the host's loopback, and give that one's number."""
@@ -189,31 +154,7 @@ class BoxRef(Ref):
         self._copier().reboot(limit)
 
     def _copier(self) -> Copier:
-        return cast(BoxAccess, self._context).copier(self.name)
-
-    @contextmanager
-    def _transfer(
-        self, kind: Literal["read", "write", "download", "upload"], path: Path
-    ) -> Iterator[tuple[transfer.Streams, Guest]]:
-        place = checks.path("the path in the guest", path)
-        if len(place.encode()) > _MAX_PATH_BYTES:
-            raise OSError(errno.ENAMETOOLONG, os.strerror(errno.ENAMETOOLONG), place[:300])
-        guest = self._guest()
-        request = (control.ExtentTransfer if _takes_extents(guest) else control.Transfer)(0, kind, place)
-        with transfer.carrying_out(guest.begin(request), request, self.name) as streams:
-            yield streams, guest
-
-    def _guest(self, timeout: float | None = None) -> Guest:
-        try:
-            guest = cast(BoxAccess, self._context).guest(self.name, timeout)
-        except AskTimeout as error:
-            raise AskTimeout(f"{error}, so the command was not run") from None
-        futures.check_cancelled()
-        return guest
-
-
-def _takes_extents(guest: Guest) -> bool:
-    return guest.level >= control.ExtentTransfer.level
+        return cast(CopierAccess, self._context).copier(self.name)
 
 
 def start_command(
@@ -226,6 +167,7 @@ def start_command(
     timeout: float | None = None,
     terminal: tuple[int, int] | None = None,
 ) -> Job:
+    """`terminal` is rows and then columns, as the guest takes them."""
     given = [command] if isinstance(command, str) else checks.sequence("command", command)
     if not given:
         raise ValueError("command cannot be an empty list")
@@ -235,14 +177,20 @@ def start_command(
     if isinstance(command, str):
         words = command_line.shell_words(command)
     command_line.check_words(words, variables)
-    if isinstance(user, int):
-        checks.count("user", user, minimum=0, maximum=2**31)
-    elif user is not None:
-        checks.name("user", user)
+    if user is not None:
+        checks.user("user", user)
     folder = None if cwd is None else checks.path("cwd", cwd)
     seconds = _limit(timeout)
     guest = box._guest(seconds)
-    request = control.Run(0, words, {**guest.env, **variables}, folder, user, terminal)
+    variables = {**(_TERMINAL_ENV if terminal else {}), **guest.env, **variables}
+    request: control.Run
+    if guest.level >= control.Spawn.level:
+        script = isinstance(command, str)
+        request = control.Spawn(0, words, variables, folder, user, terminal, script, guest.user, seconds)
+    elif ":" in str(user) or (user is None and guest.user is not None):
+        raise guest_too_old(box.name, "run a command as its Machine's user, or in a given group")
+    else:
+        request = control.Run(0, words, variables, folder, user, terminal)
     command_line.check_words((), request.env)
     size = len(pack(request)) + _SPARE_BYTES
     if size > control.MAX_TO_AGENT_BYTES:
@@ -263,15 +211,7 @@ def _feed(source: BinaryIO, stdin: BinaryIO) -> None:
         stdin.write(data)
 
 
-def _as_source(field: str, data: object) -> BinaryIO:
-    if isinstance(data, str | bytes | bytearray | memoryview):
-        return io.BytesIO(data.encode() if isinstance(data, str) else data)
-    if not hasattr(data, "read") or isinstance(data, io.TextIOBase):
-        raise TypeError(f"{field} must be bytes, a string or a binary file, not {type(data).__name__}")
-    return cast(BinaryIO, data)
-
-
-class AsyncBoxRef(AsyncRef):
+class AsyncBoxRef(AsyncBoxFiles):
     """Takes the same arguments as `BoxRef`. Cancelling a call kills its command or its transfer."""
 
     def __init__(self, ref: BoxRef) -> None:
@@ -282,19 +222,20 @@ class AsyncBoxRef(AsyncRef):
         return await futures.off_the_loop(lambda: self._box.exec(command, **options))
 
     async def spawn(self, command: str | Sequence[Path], **options: Any) -> Process:
-        return await futures.off_the_loop(lambda: self._box.spawn(command, **options))
+        return await futures.off_the_loop(lambda: once_started(self._box.spawn(command, **options)))
 
-    async def read(self, path: Path) -> bytes:
-        return await futures.off_the_loop(lambda: self._box.read(path))
+    async def processes(self) -> list[ProcessInfo]:
+        return await futures.off_the_loop(self._box.processes)
 
-    async def write(self, path: Path, data: bytes | str | BinaryIO) -> None:
-        await futures.off_the_loop(lambda: self._box.write(path, data))
+    async def attach(self, pid: int, **options: Any) -> Process:
+        """If it is cancelled, the command is left detached."""
 
-    async def upload(self, host_path: Path, guest_path: Path) -> None:
-        await futures.off_the_loop(lambda: self._box.upload(host_path, guest_path))
+        def attach() -> Process:
+            process = self._box.attach(pid, **options)
+            futures.undo_on_cancel(lambda: futures.in_background(process.detach))
+            return process
 
-    async def download(self, guest_path: Path, host_path: Path) -> None:
-        await futures.off_the_loop(lambda: self._box.download(guest_path, host_path))
+        return await futures.off_the_loop(attach)
 
     async def expose(self, port: int) -> int:
         return await futures.off_the_loop(lambda: self._box.expose(port))

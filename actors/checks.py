@@ -9,6 +9,8 @@ from typing import Any, get_args
 
 from boxwood.transport.limits import MAX_NAME_CHARS
 
+MAX_TERMINAL_SIDE = 65_535
+
 
 def name(field: str, value: object) -> str:
     if not isinstance(value, str):
@@ -73,6 +75,14 @@ def user(field: str, value: object) -> str | int:
     if not re.fullmatch("[^:]+(:[^:]+)?", text := name(field, value)):
         raise ValueError(f"{field} must be a name, a number or uid:gid, not {text!r}")
     return text
+
+
+def terminal(value: object) -> tuple[int, int]:
+    """Takes columns and rows, as users say them, and gives rows and columns, as Linux does."""
+    if len(sides := sequence("terminal", value)) != 2:
+        raise ValueError(f"terminal must be (columns, rows), not {value!r}")
+    columns = count("columns", sides[0], minimum=1, maximum=MAX_TERMINAL_SIDE)
+    return count("rows", sides[1], minimum=1, maximum=MAX_TERMINAL_SIDE), columns
 
 
 def environment(value: object) -> dict[str, str]:

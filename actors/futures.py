@@ -83,6 +83,13 @@ def all_of(futures: Iterable[Future[Any]]) -> Future[None]:
     return everything
 
 
+async def settled(future: Future[Any], timeout: float | None = None) -> bool:
+    """Wait until it has settled, in whichever way. False at `timeout`. Cancelling this leaves the future as it is."""
+    if not future.done():
+        await asyncio.wait([asyncio.wrap_future(all_of([future]))], timeout=timeout)
+    return future.done()
+
+
 class _Cancellation:
     """What is to be done if the task that awaits one blocking call is cancelled."""
 

@@ -3,30 +3,25 @@
 from __future__ import annotations
 
 import concurrent.futures
+import errno
 import io
-import math
-import os
-import selectors
-import socket
-import time
-from collections.abc import Callable, Iterator
+import signal
+from collections.abc import AsyncIterator, Callable, Iterator
 from concurrent.futures import Future
-from contextlib import suppress
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
-from typing import BinaryIO, Literal, Protocol, Self
+from typing import Any, BinaryIO, Self
 
-from boxwood.actors import futures
+from boxwood.actors import checks, futures, lane_files
+from boxwood.actors.job import CommandDetached, Deadline, Job, SourceFailed
+from boxwood.transport import control
 from boxwood.transport.limits import MIB
 
 DEFAULT_MAX_OUTPUT = 64 * MIB
 
-#: A deadline that is noticed this much too late may mean that the program was paused.
-LATE_SECONDS = 0.25
-#: What came meanwhile is then given so long to be read, before anything is judged.
-GRACE_SECONDS = 1.0
+_LANES = {"stdout": control.OUTPUT, "stderr": control.ERRORS}
 
-_READ_BYTES = 256 * 1024
-_LONGEST_POLL_SECONDS = 3600
+Chunk = tuple[str, bytes]
 
 
 @dataclass(frozen=True)
@@ -40,59 +35,23 @@ class ExecResult:
     truncated: bool
 
 
-class Job(Protocol):
-    """The host's end of some work in a guest."""
-
-    #: A socket for each lane: its input, its output and, for a command, its errors.
-    sockets: list[socket.socket]
-    #: Its status, or `ActorCrashed`.
-    ended: Future[int]
-    timed_out: bool
-    #: It ended, but some of its output never came.
-    truncated: bool
-
-    def kill(self) -> None: ...
-
-    def resize(self, rows: int, columns: int) -> None: ...
-
-
-class SourceFailed(Exception):
-    """Carries an error of the caller's own file, which could otherwise pass for one of a job's streams."""
-
-
-def as_file(connection: socket.socket, mode: Literal["r", "w"]) -> BinaryIO:
-    """A file that takes the descriptor over, and that may be dropped without a warning."""
-    raw = _Unwatched(connection.detach(), mode)
-    return io.BufferedReader(raw) if mode == "r" else _Unbuffered(raw)
-
-
-class _Unwatched(io.FileIO):
-    def __del__(self) -> None:
-        self.close()
-
-    def _dealloc_warn(self, _: object) -> None:
-        pass
-
-
-class _Unbuffered(io.BufferedWriter):
-    def write(self, data: bytes) -> int:  # type: ignore[override]
-        size = super().write(data)
-        self.flush()
-        return size
-
-
 class Process:
     """`stdin`, `stdout` and `stderr` are binary files. A command whose output is not read will wait.
 
-    Dropping a `Process` leaves its command running. Leaving its `with` block kills it.
+    Dropping a `Process` leaves its command running. Leaving its `with` block kills it, unless it was detached.
+    What may block is also a coroutine on `aio`.
     """
 
-    def __init__(self, job: Job, max_output: int, feed: Callable[[BinaryIO], object] | None) -> None:
+    def __init__(
+        self, job: Job, max_output: int, feed: Callable[[BinaryIO], object] | None, *, terminal: bool = False
+    ) -> None:
         self._job = job
-        self.stdin = as_file(job.sockets[0], "w")
-        self.stdout, self.stderr = (as_file(each, "r") for each in job.sockets[1:])
+        self.stdin = lane_files.as_file(job.sockets[0], "w")
+        self.stdout, self.stderr = (lane_files.as_file(each, "r") for each in job.sockets[1:])
+        self._terminal = terminal
         self._room = max_output
-        self._kept = {"stdout": io.BytesIO(), "stderr": io.BytesIO()}
+        self._kept = {name: io.BytesIO() for name in _LANES}
+        self._detached = False
         self._feeding_error: Exception | None = None
         self._feeding = None
         try:
@@ -101,47 +60,121 @@ class Process:
             self.__exit__()
             raise
 
-    def __iter__(self) -> Iterator[tuple[str, bytes]]:
-        """Yield `("stdout", data)` and `("stderr", data)` as output comes, until both end."""
-        return self._chunks(_Deadline(None))
+    @property
+    def aio(self) -> AsyncProcess:
+        return AsyncProcess(self)
 
-    def wait(self, timeout: float | None = None) -> ExecResult:
+    @property
+    def pid(self) -> int:
+        """Its number in the guest. Raises `ProcessLookupError` if no process could be made for it."""
+        self._await_start()
+        if not self._job.started.done():
+            self._job.ended.result()
+            raise ProcessLookupError(errno.ESRCH, "The command has no pid, because it never started")
+        return self._job.started.result().pid
+
+    def __iter__(self) -> Iterator[Chunk]:
+        """Yield `("stdout", data)` and `("stderr", data)` as output comes, until both end."""
+        return self._chunks(Deadline(None))
+
+    def __aiter__(self) -> AsyncIterator[Chunk]:
+        return self._async_chunks(Deadline(None))
+
+    def poll(self) -> int | None:
+        """Its exit code, or None while it runs."""
+        self._check_attached()
+        return _exit_code(self._job.ended.result()) if self._job.ended.done() else None
+
+    def wait(self, timeout: float | None = None, *, close_stdin: bool = True) -> ExecResult:
         """Close `stdin`, wait for the end, and give the output that has not been read.
 
         Raises `TimeoutError`, with the command still running, or `ActorCrashed` if the box ends first.
         """
-        deadline = _Deadline(timeout)
-        if self._feeding is None:
-            self._close_stdin()
-        try:
-            for name, data in self._chunks(deadline):
-                self._kept[name].write(data[: max(0, self._room)])
-                self._room -= len(data)
+        with self._waiting(timeout, close_stdin) as deadline:
+            for chunk in self._chunks(deadline):
+                self._keep(*chunk)
             while not concurrent.futures.wait([self._job.ended], deadline.left()).done:
                 deadline.check()
-        except TimeoutError:
-            raise TimeoutError(f"the command is still running after {timeout:g} s") from None
-        status = self._job.ended.result()
-        if self._feeding_error:
-            raise self._feeding_error
-        stdout, stderr = (kept.getvalue() for kept in self._kept.values())
-        truncated = self._room < 0 or self._job.truncated
-        return ExecResult(status if status >= 0 else 128 - status, stdout, stderr, self._job.timed_out, truncated)
+        return self._result()
+
+    def send_signal(self, number: int) -> None:
+        """A command that was given as a string gets it in its whole process group. One that has ended gets nothing."""
+        checks.count("the signal", number, minimum=1, maximum=signal.NSIG - 1)
+        self._steer(control.Signal(0, int(number)))
+
+    def resize(self, columns: int, rows: int) -> None:
+        size = checks.terminal((columns, rows))
+        started = self._job.started
+        if not (self._terminal or (started.done() and not started.exception() and started.result().terminal)):
+            raise OSError(errno.ENOTTY, "The command has no terminal; spawn it with terminal=(columns, rows)")
+        self._steer(control.Resize(0, size))
 
     def kill(self) -> None:
         """Kill the command and all of its descendants, and return when they are gone."""
         self._job.kill()
         self._job.ended.exception()
+        self._check_attached()
+
+    def detach(self) -> None:
+        """Let the command run on alone. The guest keeps the last of its unread output for whoever attaches."""
+        job = self._job
+        if self._detached or self._was_taken():
+            self._close()
+            return
+        job.steer(control.Detach(0, keep_input=self._feeding is None and not self.stdin.closed))
+        pid, self._detached = self.pid, True
+        unread = {name: bytearray(kept.getvalue()) for name, kept in self._kept.items()}
+        truncated = job.truncated or self._room < 0
+        try:
+            for name, data in self._chunks(Deadline(None)):
+                unread[name] += data
+                del unread[name][: -control.BACKLOG_BYTES - 1]  # The byte too many shows that some were dropped.
+            status = None if self._was_taken(wait=True) else job.ended.result()
+        finally:
+            self._close()
+        for name, left in unread.items():
+            cut, data = truncated or len(left) > control.BACKLOG_BYTES, bytes(left[-control.BACKLOG_BYTES :])
+            job.steer(control.HandBack(0, pid, _LANES[name], data, cut, status, job.timed_out))
 
     def __enter__(self) -> Self:
         return self
 
     def __exit__(self, *_: object) -> None:
-        self.kill()
+        with suppress(CommandDetached):
+            self.kill()
+        self._close()
+
+    async def __aenter__(self) -> Self:
+        return self
+
+    async def __aexit__(self, *_: object) -> None:
+        try:
+            with suppress(CommandDetached):
+                await self.aio.kill()
+        finally:
+            self._close()
+
+    def _await_start(self) -> None:
+        either: list[Future[Any]] = [self._job.started, self._job.ended]
+        concurrent.futures.wait(either, return_when=concurrent.futures.FIRST_COMPLETED)
+
+    def _was_taken(self, *, wait: bool = False) -> bool:
+        """Has the guest parted the command from this job, as it does for `detach` and for another's `attach`?"""
+        return (wait or self._job.ended.done()) and isinstance(self._job.ended.exception(), CommandDetached)
+
+    def _check_attached(self) -> None:
+        if self._detached or self._was_taken():
+            raise CommandDetached
+
+    def _steer(self, frame: control.Steering) -> None:
+        self._check_attached()
+        self._job.steer(frame)
+
+    def _close(self) -> None:
         self.stdout.close()
         self.stderr.close()
         if self._feeding is None:
-            self._close_stdin()
+            lane_files.close_input(self.stdin)
 
     def _feed(self, feed: Callable[[BinaryIO], object]) -> None:
         try:
@@ -149,55 +182,100 @@ class Process:
                 feed(self.stdin)
         except Exception as error:
             self._feeding_error = error.args[0] if isinstance(error, SourceFailed) else error
-            self.kill()  # Before its input closes, or it would take a part for the whole.
+            with suppress(CommandDetached):
+                self.kill()  # Before its input closes, or it would take a part for the whole.
         finally:
-            self._close_stdin()
+            lane_files.close_input(self.stdin)
 
-    def _close_stdin(self) -> None:
-        with suppress(ConnectionError):
-            self.stdin.close()
+    @contextmanager
+    def _waiting(self, timeout: float | None, close_stdin: bool) -> Iterator[Deadline]:
+        self._check_attached()
+        if close_stdin and self._feeding is None:
+            lane_files.close_input(self.stdin)
+        try:
+            yield Deadline(timeout)
+        except TimeoutError:
+            raise TimeoutError(f"the command is still running after {timeout:g} s") from None
 
-    def _chunks(self, deadline: _Deadline) -> Iterator[tuple[str, bytes]]:
-        with selectors.PollSelector() as selector:
-            for name, file in (("stdout", self.stdout), ("stderr", self.stderr)):
-                if not file.closed:
-                    selector.register(file, selectors.EVENT_READ, name)
-                    if buffered := _already_read(file):
-                        yield name, buffered
-            while selector.get_map():
-                ready = selector.select(deadline.left())
-                deadline.check(busy=bool(ready))
-                for key, _ in ready:
-                    if data := os.read(key.fd, _READ_BYTES):
-                        yield key.data, data
-                    else:
-                        selector.unregister(key.fd)
+    def _keep(self, name: str, data: bytes) -> None:
+        self._kept[name].write(data[: max(0, self._room)])
+        self._room -= len(data)
+
+    def _result(self) -> ExecResult:
+        status = self._job.ended.result()
+        if self._feeding_error:
+            raise self._feeding_error
+        stdout, stderr = (kept.getvalue() for kept in self._kept.values())
+        truncated = self._room < 0 or self._job.truncated
+        return ExecResult(_exit_code(status), stdout, stderr, self._job.timed_out, truncated)
+
+    def _chunks(self, deadline: Deadline) -> Iterator[Chunk]:
+        for step in self._steps(deadline):
+            if isinstance(step, list):
+                if fds := [file.fileno() for file in step if not file.closed]:
+                    lane_files.wait_to_read(fds, deadline.left())
+            else:
+                yield step
+
+    async def _async_chunks(self, deadline: Deadline) -> AsyncIterator[Chunk]:
+        for step in self._steps(deadline):
+            if isinstance(step, list):
+                await lane_files.readable(step, deadline.left())
+            else:
+                yield step
+
+    def _steps(self, deadline: Deadline) -> Iterator[Chunk | list[BinaryIO]]:
+        """Yields output, and the files that its caller must wait for before it goes on. It never blocks."""
+        files = {"stdout": self.stdout, "stderr": self.stderr}
+        for name, file in files.items():
+            if not file.closed and (buffered := lane_files.already_read(file)):
+                yield name, buffered
+        while files:
+            yield list(files.values())
+            busy = False
+            for name, file in list(files.items()):
+                if (data := lane_files.read_now(file)) == b"":
+                    del files[name]
+                elif data:
+                    yield name, data
+                busy |= data is not None
+            if files:
+                deadline.check(busy=busy)
 
 
-class _Deadline:
-    def __init__(self, timeout: float | None) -> None:
-        self._due = math.inf if timeout is None else time.monotonic() + timeout
-        self._checked = time.monotonic()
-        self._extended = False
-
-    def left(self) -> float:
-        return min(max(0, self._due - time.monotonic()), _LONGEST_POLL_SECONDS)
-
-    def check(self, *, busy: bool = False) -> None:
-        """Raises `TimeoutError` when it has passed. While output is still coming, there is a moment more."""
-        now, before = time.monotonic(), self._checked
-        self._checked = now
-        if now > max(self._due, before) + LATE_SECONDS and not self._extended:
-            self._due, self._extended = now + GRACE_SECONDS, True
-        if now >= self._due + (GRACE_SECONDS if busy else 0):
-            raise TimeoutError
+def _exit_code(status: int) -> int:
+    return status if status >= 0 else 128 - status
 
 
-def _already_read(file: BinaryIO) -> bytes:
-    """What an earlier `readline` left in the file's buffer."""
-    assert isinstance(file, io.BufferedReader)
-    os.set_blocking(file.fileno(), False)
-    try:
-        return file.read1()
-    finally:
-        os.set_blocking(file.fileno(), True)
+def once_started(process: Process) -> Process:
+    """After this, `pid` does not block."""
+    process._await_start()
+    return process
+
+
+class AsyncProcess:
+    """The methods of a `Process` that may block. Cancelling one leaves the command running."""
+
+    def __init__(self, process: Process) -> None:
+        self._process = process
+
+    async def write(self, data: bytes) -> None:
+        """Write all of it to `stdin`. Raises `ConnectionError` if the command no longer reads."""
+        await lane_files.write_all(self._process.stdin, data)
+
+    async def wait(self, timeout: float | None = None, *, close_stdin: bool = True) -> ExecResult:
+        process = self._process
+        with process._waiting(timeout, close_stdin) as deadline:
+            async for chunk in process._async_chunks(deadline):
+                process._keep(*chunk)
+            while not await futures.settled(process._job.ended, deadline.left()):
+                deadline.check()
+        return process._result()
+
+    async def kill(self) -> None:
+        self._process._job.kill()
+        await futures.settled(self._process._job.ended)
+        self._process._check_attached()
+
+    async def detach(self) -> None:
+        await futures.off_the_loop(self._process.detach)

@@ -2,27 +2,29 @@
 
 import errno
 import os
-from collections.abc import Iterator
+from collections.abc import AsyncGenerator, Iterator
 from concurrent.futures import CancelledError
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from typing import BinaryIO
 
-from boxwood.actors import futures
-from boxwood.actors.process import Job, SourceFailed, as_file
+from boxwood.actors import futures, lane_files
+from boxwood.actors.errors import BoxwoodError
+from boxwood.actors.job import Job, SourceFailed
 from boxwood.transport import archive
-from boxwood.transport.control import INPUT, NOT_A_FILE, OUTPUT, Transfer
+from boxwood.transport.control import INPUT, NO_SUCH_USER, NOT_A_FILE, OUTPUT, FileCall, Transfer, WatchFolder
+from boxwood.transport.framing import ProtocolError
 from boxwood.transport.limits import MAX_PAYLOAD_BYTES, MIB
 
 
 class Streams:
     """What goes to the guest, and what comes from it."""
 
-    def __init__(self, job: Job) -> None:
-        self._job = job
+    def __init__(self, job: Job, request: Transfer, box: str) -> None:
+        self._job, self._request, self._box = job, request, box
         self._cancelled = False
         #: It raises `ConnectionError` if the guest has stopped reading.
-        self.target = as_file(job.sockets[INPUT], "w")
-        self._output = as_file(job.sockets[OUTPUT], "r")
+        self.target = lane_files.as_file(job.sockets[INPUT], "w")
+        self._output = lane_files.as_file(job.sockets[OUTPUT], "r")
 
     def read(self, size: int, /) -> bytes:
         data = self._output.read(size)
@@ -34,39 +36,67 @@ class Streams:
         self._cancelled = True
         self._job.kill()
 
-    def close(self) -> None:
-        with suppress(ConnectionError):
-            self.target.close()
+    @contextmanager
+    def carrying_out(self) -> Iterator[None]:
+        """Raises the guest's `OSError` at the block's end. If the block fails, the job ends before that is raised."""
+        cut_short = False
+        with futures.on_cancel(self.cancel):
+            try:
+                try:
+                    yield
+                except (EOFError, ConnectionError):
+                    cut_short = True  # The job's status says why.
+                self._close()
+                self._job.ended.result()
+            except BaseException as error:
+                self._job.kill()
+                self._close()
+                if not isinstance(error, GeneratorExit):  # The collector may close a generator on the cell's thread.
+                    self._job.ended.exception()
+                if isinstance(error, SourceFailed):
+                    raise error.args[0] from None
+                raise
+        self._check(cut_short)
+
+    async def chunks(self) -> AsyncGenerator[bytes, None]:
+        """Carry out a read on an event loop."""
+        try:
+            while (data := lane_files.read_now(self._output)) != b"":
+                if data:
+                    yield data
+                await lane_files.readable([self._output], None)
+            await futures.settled(self._job.ended)
+        finally:
+            self._job.kill()
+            self._close()
+        self._check(cut_short=False)
+
+    def _close(self) -> None:
+        lane_files.close_input(self.target)
         self._output.close()
 
+    def _check(self, cut_short: bool) -> None:
+        status, request = self._job.ended.result(), self._request
+        if status == errno.EFBIG and request.kind == "read" and not getattr(request, "unlimited", False):
+            raise too_large(request.path)
+        check_status(status or (errno.EIO if cut_short or self._job.truncated else 0), request, self._box)
 
-@contextmanager
-def carrying_out(job: Job, request: Transfer, box: str) -> Iterator[Streams]:
-    """Raises the guest's `OSError` at the block's end. If the block fails, the job has ended before that is raised."""
-    streams = Streams(job)
-    cut_short = False
-    with futures.on_cancel(streams.cancel):
-        try:
-            try:
-                yield streams
-            except (EOFError, ConnectionError):
-                cut_short = True  # The job's status says why.
-            streams.close()
-            status = job.ended.result()
-        except BaseException as error:
-            job.kill()
-            streams.close()
-            job.ended.exception()
-            if isinstance(error, SourceFailed):
-                raise error.args[0] from None
-            raise
+
+def check_status(status: int, request: Transfer | FileCall | WatchFolder, box: str) -> None:
+    """Raise the `OSError` that a job on files ended with."""
     if status == NOT_A_FILE:
         raise OSError(errno.EINVAL, f"Not a file or a folder in {box}", request.path)
-    if status == errno.EFBIG and request.kind == "read":
-        raise too_large(request.path)
-    if status or cut_short or job.truncated:
+    if status == NO_SUCH_USER:
+        named = [str(each) for field in ("user", "owner") if (each := getattr(request, field, None)) is not None]
+        raise OSError(errno.EINVAL, f"No such user or group in {box}", " or ".join(named) or "the image's user")
+    if status:
         number = status if status > 0 else errno.EIO
-        raise OSError(number, f"{os.strerror(number)} in {box}", request.path)
+        second = getattr(request, "new_path", "") or None
+        raise OSError(number, f"{os.strerror(number)} in {box}", request.path, None, second)
+
+
+def refused(box: str, error: ProtocolError) -> BoxwoodError:
+    return BoxwoodError(f"{box} sent an answer that is refused: {error}")
 
 
 def too_large(path: str) -> OSError:

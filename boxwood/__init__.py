@@ -11,6 +11,7 @@ if TYPE_CHECKING:
     from boxwood.actors.access import Mount, Network, Secret
     from boxwood.actors.actor import Actor, Box
     from boxwood.actors.allow import Allow
+    from boxwood.actors.answers import Change, FileInfo, ProcessInfo
     from boxwood.actors.box_ref import BoxRef
     from boxwood.actors.broker import Broker
     from boxwood.actors.calls.exposed import exposed
@@ -37,6 +38,7 @@ if TYPE_CHECKING:
     from boxwood.actors.process import ExecResult, Process
     from boxwood.actors.ref import Ref
     from boxwood.actors.snapshot import Snapshot
+    from boxwood.actors.watch import Watch
     from boxwood.supervisors.connect.connection import Connection, connect
     from boxwood.supervisors.declarations import Backoff, Child, Pool, Supervisor
     from boxwood.supervisors.system.sandbox import sandbox
@@ -56,11 +58,13 @@ __all__ = [
     "BoxRef",
     "BoxwoodError",
     "Broker",
+    "Change",
     "Child",
     "Connection",
     "Deadlock",
     "ExecResult",
     "Exit",
+    "FileInfo",
     "GaveUp",
     "Image",
     "JsonFormatter",
@@ -73,6 +77,7 @@ __all__ = [
     "NotAllowed",
     "Pool",
     "Process",
+    "ProcessInfo",
     "Ref",
     "Rejected",
     "Secret",
@@ -83,6 +88,7 @@ __all__ = [
     "Stream",
     "Supervisor",
     "System",
+    "Watch",
     "connect",
     "exposed",
     "sandbox",
@@ -94,6 +100,7 @@ _NAMES_BY_MODULE = {
     "actors.access": "Mount Network Secret",
     "actors.actor": "Actor Box",
     "actors.allow": "Allow",
+    "actors.answers": "Change FileInfo ProcessInfo",
     "actors.box_ref": "BoxRef",
     "actors.broker": "Broker",
     "actors.calls.exposed": "exposed",
@@ -109,6 +116,7 @@ _NAMES_BY_MODULE = {
     "actors.process": "ExecResult Process",
     "actors.ref": "Ref",
     "actors.snapshot": "Snapshot",
+    "actors.watch": "Watch",
     "supervisors.connect.connection": "Connection connect",
     "supervisors.declarations": "Backoff Child Pool Supervisor",
     "supervisors.system.sandbox": "sandbox",

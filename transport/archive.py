@@ -7,6 +7,7 @@ and a path is a list of names that cannot leave the destination.
 import errno
 import functools
 import os
+import re
 import secrets
 import stat
 from collections.abc import Callable, Iterable, Iterator
@@ -199,9 +200,17 @@ def replacing(folder: int, name: bytes, mode: int) -> Iterator[BinaryIO]:
         yield file
 
 
+def draft_name() -> str:
+    return f".boxwood-{secrets.token_hex(6)}"
+
+
+def is_draft(name: bytes) -> bool:
+    return name.startswith(b".boxwood-") and bool(re.fullmatch(rb"\.boxwood-[0-9a-f]{12}", name))
+
+
 @contextmanager
 def _draft(folder: int, name: bytes) -> Iterator[str]:
-    draft = f".boxwood-{secrets.token_hex(6)}"
+    draft = draft_name()
     try:
         yield draft
         os.replace(draft, name, src_dir_fd=folder, dst_dir_fd=folder)

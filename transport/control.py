@@ -9,6 +9,7 @@ from typing import Annotated, Literal
 
 import msgspec
 
+from boxwood.transport.answers import Pid
 from boxwood.transport.framing import Frame
 from boxwood.transport.limits import MIB
 from boxwood.transport.network import FromNetwork, NetworkJob
@@ -18,6 +19,14 @@ INPUT, OUTPUT, ERRORS = 0, 1, 2
 MAX_TO_AGENT_BYTES = 2 * MIB
 #: In place of an errno: a transfer's path is a device, a socket or a pipe.
 NOT_A_FILE = 200
+#: In place of an errno.
+NO_SUCH_USER = 201
+#: How much of each of its streams a detached command keeps.
+BACKLOG_BYTES = MIB
+
+#: A name, a number or `user:group`. None leaves it to the image.
+User = str | int | None
+FileCallKind = Literal["stat", "follow", "listdir", "mkdir", "remove", "remove_tree", "rename", "add_user"]
 
 
 class Begin(Frame):
@@ -63,6 +72,66 @@ class Run(Frame):
     terminal: tuple[int, int] | None
 
 
+class Spawn(Run):
+    """Takes the place of `Run`. The guest answers `Started`."""
+
+    level = 3
+
+    #: `argv` has a shell run a string.
+    script: bool
+    #: Whom it runs as if `user` is None.
+    machine_user: User
+    #: The guest enforces it once the command has been detached.
+    timeout: float | None
+
+
+def script_of(argv: list[str]) -> str:
+    """A script is the word after `sh -c` or, if it is too long for one, the arguments of that word."""
+    return "".join(argv[4:]) or argv[2]
+
+
+class Attach(Frame):
+    """Give this job the streams of a command. The guest answers `Started`, or else `Ended` with an errno."""
+
+    level = 3
+
+    job: int
+    pid: int
+
+
+class ListCommands(Frame):
+    """Its answer is a `Running` for each."""
+
+    level = 3
+
+    job: int
+
+
+class FileCall(Frame):
+    """Its answer, if it has one, is `Page`s."""
+
+    level = 3
+
+    job: int
+    kind: FileCallKind
+    path: str
+    user: User
+    new_path: str = ""
+    #: Of the folders that it makes.
+    owner: User = None
+
+
+class WatchFolder(Frame):
+    """Its output is `Changed` and `CaughtUp`. It ends with its input."""
+
+    level = 3
+
+    job: int
+    path: str
+    user: User
+    recursive: bool
+
+
 class Transfer(Frame):
     """Move a file's bytes, or a tree of files as archive.py encodes it."""
 
@@ -77,6 +146,18 @@ class ExtentTransfer(Transfer):
     """A write comes as extents, so that one which is cut short can be told from a whole one. A tree may have holes."""
 
     level = 2
+
+
+class UserTransfer(ExtentTransfer):
+    level = 3
+
+    user: User = None
+    #: A read may be of any size.
+    unlimited: bool = False
+    #: Of the file that is written, and of the folders that are made for it.
+    owner: User = None
+    #: None keeps those that the file has.
+    xattrs: dict[bytes, bytes] | None = None
 
 
 class MountAt(Frame):
@@ -96,6 +177,38 @@ class Resize(Frame):
     terminal: tuple[int, int]
 
 
+class Signal(Frame):
+    level = 3
+
+    job: int
+    number: int
+
+
+class Detach(Frame):
+    """The guest ends the job's output, and answers `Detached`, unless the command has already ended."""
+
+    level = 3
+
+    job: int
+    #: The end of the job's input is not to be the end of the command's.
+    keep_input: bool
+
+
+class HandBack(Frame):
+    """After `Detach`: output that was sent, but that nobody read."""
+
+    level = 3
+
+    job: int
+    pid: int
+    lane: int
+    data: bytes
+    truncated: bool
+    #: If the command had ended, the guest has forgotten it, and must be told these too.
+    status: int | None
+    timed_out: bool
+
+
 class Data(Frame):
     """Empty at the lane's end."""
 
@@ -112,8 +225,10 @@ class Ack(Frame):
     size: Annotated[int, msgspec.Meta(ge=0)]
 
 
-Job = Run | Transfer | ExtentTransfer | MountAt | NetworkJob
-ToAgent = Begin | Suspend | Proceed | Ping | Locate | Job | Kill | Resize | Data | Ack
+Transfers = Transfer | ExtentTransfer | UserTransfer
+Job = Run | Spawn | Attach | ListCommands | FileCall | WatchFolder | Transfers | MountAt | NetworkJob
+Steering = Resize | Signal | Detach | HandBack
+ToAgent = Begin | Suspend | Proceed | Ping | Locate | Job | Kill | Steering | Data | Ack
 
 
 class Booted(Frame):
@@ -147,4 +262,41 @@ class Ended(Frame):
     status: Annotated[int, msgspec.Meta(ge=-64, le=255)]
 
 
-FromAgent = Booted | Suspended | Pong | Output | Exited | Ended | FromNetwork | Data | Ack
+class Started(Frame):
+    level = 3
+
+    job: int
+    pid: Pid
+    terminal: bool
+    #: It was detached, and some of its output was dropped.
+    truncated: bool
+
+
+class Overdue(Frame):
+    """Before `Ended`: the guest has killed the command at its timeout."""
+
+    level = 3
+
+    job: int
+
+
+class Detached(Frame):
+    """In place of `Ended`: the command goes on without this job."""
+
+    level = 3
+
+    job: int
+
+
+class Answer(Frame):
+    """Part of the result of a job that has no lanes. The last has a status, and takes the place of `Ended`."""
+
+    level = 3
+
+    job: int
+    data: bytes
+    status: Annotated[int, msgspec.Meta(ge=0, le=255)] | None
+
+
+OfJobs = Data | Ack | Answer | Started | Ended | Overdue | Detached | FromNetwork
+FromAgent = Booted | Suspended | Pong | Output | Exited | OfJobs

@@ -35,8 +35,9 @@ class Poller(Protocol):
 
 
 class _Source:
-    def __init__(self, fd: int) -> None:
+    def __init__(self, fd: int, first: bytearray) -> None:
         self.fd = fd
+        self.first = first
         self.credit = WINDOW_BYTES
         #: Once its job has ended: the most that can still be that job's own.
         self.owed: int | None = None
@@ -65,11 +66,13 @@ class Lanes:
         self._sinks: dict[Key, _Sink] = {}
         self._late_acks_allowed = 0
 
-    def source(self, job: int, lane: int, fd: int) -> None:
-        """Send all that can be read from `fd`."""
+    def source(self, job: int, lane: int, fd: int, *, first: bytearray | None = None) -> None:
+        """Send `first`, and then all that can be read from `fd`."""
         os.set_blocking(fd, False)
-        self._sources[job, lane] = _Source(fd)
+        self._sources[job, lane] = _Source(fd, first or bytearray())
         self._poller.watch(fd, lambda: self._read((job, lane)), select.POLLIN)
+        if first:
+            self._read((job, lane))
 
     def sink(self, job: int, lane: int, fd: int, *, keep_reading: bool = False) -> None:
         """Write what arrives to `fd`. If its reader goes, tell the sender to stop, or else drop the rest."""
@@ -125,7 +128,7 @@ class Lanes:
             if source.credit > WINDOW_BYTES:
                 raise ProtocolError("it acknowledged more data than was sent")
             self._poller.watch(source.fd, lambda: self._read(key), select.POLLIN)
-            if source.owed is not None:
+            if source.owed is not None or source.first:
                 self._read(key)
 
     def finish(self, job: int, lane: int) -> None:
@@ -151,6 +154,19 @@ class Lanes:
             else:
                 self._write((job, lane))
 
+    def take_source(self, job: int, lane: int) -> tuple[int | None, bytearray]:
+        """Give back a source's descriptor, if it is open, and what is left of its `first`. The peer is not told."""
+        if (source := self._sources.pop((job, lane), None)) is None:
+            return None, bytearray()
+        self._poller.unwatch(source.fd)
+        self._late_acks_allowed += _LATE_ACKS_PER_LANE
+        return source.fd, source.first
+
+    def share_sink(self, job: int, lane: int) -> int | None:
+        """A copy of a sink's descriptor, unless that is closed."""
+        sink = self._sinks.get((job, lane))
+        return None if sink is None or sink.fd is None else os.dup(sink.fd)
+
     def close(self) -> None:
         for source in self._sources.values():
             self._poller.unwatch(source.fd)
@@ -160,23 +176,20 @@ class Lanes:
         self._sources.clear()
         self._sinks.clear()
 
-    def disown(self) -> dict[int, int]:
-        """The peer is gone for good. Connections close, and pipes are read to their end, so that no writer suffers.
-
-        Gives the descriptor of each job's sink, which the caller now owns.
-        """
+    def disown(self) -> None:
+        """The peer is gone for good. Connections close, and pipes are read to their end, so that no writer suffers."""
         for source in self._sources.values():
             self._poller.unwatch(source.fd)
             if stat.S_ISSOCK(os.fstat(source.fd).st_mode):
                 os.close(source.fd)
             else:
-                self._discard(source.fd)
-        inputs = {job: sink.fd for (job, _), sink in self._sinks.items() if sink.fd is not None}
-        for fd in inputs.values():
-            self._poller.unwatch(fd)
+                self.discard(source.fd)
+        for sink in self._sinks.values():
+            if sink.fd is not None:
+                self._poller.unwatch(sink.fd)
+                os.close(sink.fd)
         self._sources.clear()
         self._sinks.clear()
-        return inputs
 
     def _open_sink(self, key: Key, sink: _Sink) -> None:
         earlier, self._sinks[key] = self._sinks.get(key), sink
@@ -186,6 +199,12 @@ class Lanes:
 
     def _read(self, key: Key) -> None:
         while (source := self._sources.get(key)) and source.credit:
+            if source.first:
+                piece = bytes(source.first[: min(source.credit, CHUNK_BYTES)])
+                del source.first[: len(piece)]
+                source.credit -= len(piece)
+                self._send(Data(*key, piece))
+                continue
             try:
                 data: bytes | None = os.read(source.fd, min(source.credit, CHUNK_BYTES))
             except BlockingIOError:
@@ -203,17 +222,16 @@ class Lanes:
             source.owed -= len(data or b"")
             if data is None or source.owed <= 0:
                 self._end(*key)
-                self._discard(source.fd)
+                self.discard(source.fd)
                 return
         if source and not source.credit:
             self._poller.unwatch(source.fd)
 
     def _end(self, job: int, lane: int) -> None:
-        self._poller.unwatch(self._sources.pop((job, lane)).fd)
-        self._late_acks_allowed += _LATE_ACKS_PER_LANE
+        self.take_source(job, lane)
         self._send(Data(job, lane, b""))
 
-    def _discard(self, fd: int) -> None:
+    def discard(self, fd: int) -> None:
         """Keep reading, so that a background process is not killed for writing."""
 
         def read() -> None:

@@ -1,11 +1,15 @@
 """A command in a box of another process."""
 
 import socket
+from concurrent.futures import Future
 
 from boxwood.actors import futures
 from boxwood.actors.errors import BoxwoodError
 from boxwood.supervisors.control import protocol
 from boxwood.supervisors.control.client import Connection
+from boxwood.transport import control
+
+_ELSEWHERE = "a command in a box of another process can only be resized or killed"
 
 
 class RemoteJob:
@@ -20,13 +24,17 @@ class RemoteJob:
         if len(self.sockets) != 3:
             raise BoxwoodError("the command's streams did not arrive; is this process out of descriptors?")
         self.timed_out = self.truncated = False
+        self.answer: bytearray | None = None
+        self.started: Future[control.Started] = futures.failed(BoxwoodError(_ELSEWHERE))
         self.ended = futures.in_background(self._await_end)
 
     def kill(self) -> None:
         self._connection.send(protocol.Kill())
 
-    def resize(self, rows: int, columns: int) -> None:
-        self._connection.send(protocol.Resize(rows, columns))
+    def steer(self, frame: control.Steering) -> None:
+        if not isinstance(frame, control.Resize):
+            raise BoxwoodError(_ELSEWHERE)
+        self._connection.send(protocol.Resize(*frame.terminal))
 
     def _await_end(self) -> int:
         end = next(self._replies)

@@ -11,7 +11,8 @@ from contextlib import ExitStack
 from typing import BinaryIO
 
 from boxwood.actors import futures
-from boxwood.actors.process import Job, Process
+from boxwood.actors.job import Job
+from boxwood.actors.process import Process
 from boxwood.transport.text import printable
 
 _TIMED_OUT = 124  # As timeout(1) reports it.
@@ -44,12 +45,14 @@ def shell(start: Start, *, cwd: str | None, user: str | None) -> int:
     job = start(["/bin/sh", "-c", _SHELL], env=env, cwd=cwd, user=user, terminal=termios.tcgetwinsize(1))
     with ExitStack() as restore:
         restore.callback(termios.tcsetattr, 0, termios.TCSADRAIN, termios.tcgetattr(0))
-        resize = signal.signal(
-            signal.SIGWINCH, lambda *_: futures.in_background(lambda: job.resize(*termios.tcgetwinsize(1)))
-        )
-        restore.callback(signal.signal, signal.SIGWINCH, resize)
         tty.setraw(0, termios.TCSANOW)
-        process = restore.enter_context(Process(job, 0, _feed))
+        process = restore.enter_context(Process(job, 0, _feed, terminal=True))
+
+        def resize(*_: object) -> None:
+            futures.in_background(lambda: process.resize(*os.get_terminal_size(1)))
+
+        restore.callback(signal.signal, signal.SIGWINCH, signal.signal(signal.SIGWINCH, resize))
+        resize()  # It may have changed since the command was started.
         for _, data in process:
             sys.stdout.buffer.write(data)
             sys.stdout.buffer.flush()

@@ -12,17 +12,15 @@ from boxwood.actors import checks, futures
 from boxwood.actors.box_ref import BoxRef, start_command
 from boxwood.actors.errors import BoxwoodError, NoSuchActor, StartFailed
 from boxwood.actors.host.mail.address import Address
+from boxwood.actors.job import Job
 from boxwood.actors.message import encode
-from boxwood.actors.process import Job
 from boxwood.supervisors.control import calling, protocol, rows
 from boxwood.supervisors.control.peer import GLANCE_SECONDS, Peer
 from boxwood.supervisors.handle import RunningTree, SupervisorHandle
 from boxwood.supervisors.subscription import Subscription
 from boxwood.supervisors.top_cell import TOP, TopCell
-from boxwood.transport import requests
+from boxwood.transport import control, requests
 from boxwood.transport.exit import is_clean
-
-_MAX_TERMINAL_SIDE = 65_535
 
 
 class Operations:
@@ -176,7 +174,7 @@ def _attend(job: Job, peer: Peer) -> None:
         while peer.has_request(0):
             match peer.request():
                 case protocol.Resize(rows, columns):
-                    job.resize(*_size(rows, columns))
+                    job.steer(control.Resize(0, _size(rows, columns)))
                 case protocol.Kill():
                     job.kill()
                 case _:
@@ -186,6 +184,6 @@ def _attend(job: Job, peer: Peer) -> None:
 
 def _size(rows: int, columns: int) -> tuple[int, int]:
     return (
-        checks.count("rows", rows, minimum=0, maximum=_MAX_TERMINAL_SIDE),
-        checks.count("columns", columns, minimum=0, maximum=_MAX_TERMINAL_SIDE),
+        checks.count("rows", rows, minimum=0, maximum=checks.MAX_TERMINAL_SIDE),
+        checks.count("columns", columns, minimum=0, maximum=checks.MAX_TERMINAL_SIDE),
     )

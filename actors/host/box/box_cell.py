@@ -28,12 +28,10 @@ from boxwood.actors.host.mail.router import Router
 from boxwood.actors.host.pykka_runtime import Action, Inbox
 from boxwood.actors.host.reporting.box_output import BoxOutput
 from boxwood.transport.control import (
-    Ack,
     Booted,
-    Data,
-    Ended,
     Exited,
     Locate,
+    OfJobs,
     Output,
     Pong,
     Proceed,
@@ -61,7 +59,6 @@ from boxwood.transport.frames import (
 )
 from boxwood.transport.framing import ProtocolError
 from boxwood.transport.levels import LEVEL
-from boxwood.transport.network import FromNetwork
 
 # How long an overdue guest has to say where its hook is.
 _LOCATE_SECONDS = 1.5
@@ -301,7 +298,7 @@ class BoxCell(Worker):
             match frame:
                 case Output():
                     self._output.feed(frame.data)
-                case _ if self._jobs and isinstance(frame, Data | Ack | Ended | FromNetwork):
+                case _ if self._jobs and isinstance(frame, OfJobs):
                     self._jobs.receive(frame)
                 case Pong() if self._heartbeat.accept_pong():
                     pass

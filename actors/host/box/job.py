@@ -10,6 +10,7 @@ from contextlib import ExitStack
 from typing import Protocol
 
 from boxwood.actors import futures
+from boxwood.actors.errors import guest_too_old
 from boxwood.actors.host.mail.timers import Timer
 from boxwood.actors.host.pykka_runtime import Action
 from boxwood.transport import control
@@ -19,6 +20,7 @@ from boxwood.transport.framing import Frame
 class Jobs(Protocol):
     """All of a box's jobs. `post`, `begin` and `enroll` are for any thread, and the rest for the cell's."""
 
+    name: str
     level: int
     send: Callable[[Frame], None]
 
@@ -36,11 +38,18 @@ class Jobs(Protocol):
 
     def kill(self, job: OpenJob) -> None: ...
 
+    def steer(self, job: OpenJob, frame: control.Steering) -> None: ...
+
 
 class OpenJob:
     def __init__(self, jobs: Jobs, number: int, lanes: int) -> None:
         self.number = number
         self.ended: Future[int] = Future()
+        self.started: Future[control.Started] = Future()
+        #: What has come of it, for a job that is answered.
+        self.answer: bytearray | None = None
+        #: Unlike a mount or a connection, which belongs to the machine.
+        self.for_caller = False
         self.timed_out = False
         self.truncated = False
         #: Set at once by the thread that asks, so that a job which is still queued never starts.
@@ -49,6 +58,8 @@ class OpenJob:
         self.killed = False
         #: It has ended, and all of its output has come.
         self.over = False
+        #: What is to follow its request, which waits while the machine is copied.
+        self.held_frames: list[Frame] = []
         self.timer: Timer | None = None
         with ExitStack() as undo:
             pairs = [[undo.enter_context(end) for end in socket.socketpair()] for _ in range(lanes)]
@@ -68,5 +79,8 @@ class OpenJob:
             self.timed_out = self.overdue and status == -signal.SIGKILL
             futures.resolve(self.ended, status)
 
-    def resize(self, rows: int, columns: int) -> None:
-        self._jobs.post(lambda: self._jobs.send(control.Resize(self.number, (rows, columns))))
+    def steer(self, frame: control.Steering) -> None:
+        if frame.level > self._jobs.level:
+            raise guest_too_old(self._jobs.name, "signal or detach a command")
+        frame.job = self.number
+        self._jobs.post(lambda: self._jobs.steer(self, frame))

@@ -11,7 +11,6 @@ from concurrent.futures import Future
 
 from boxwood.actors import futures
 from boxwood.actors.allow import RESERVED_PREFIX
-from boxwood.actors.box_ref import Guest
 from boxwood.actors.host.mail.address import Address
 from boxwood.actors.host.mail.router import Router
 from boxwood.actors.host.mail.spans import Handling
@@ -19,6 +18,7 @@ from boxwood.actors.host.mail.timers import Timer
 from boxwood.actors.host.pykka_runtime import ActionActor
 from boxwood.actors.host.reporting.journal import log
 from boxwood.actors.host.reporting.report import CrashFacts, Decision, LostMessage, Report
+from boxwood.actors.job import Guest
 from boxwood.transport.exit import Exit, is_clean
 
 # Unless its strategy is one_for_one, a supervisor sees to one child at a time, and another's start may be slow.

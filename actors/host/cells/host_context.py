@@ -8,7 +8,7 @@ from typing import Any, TypeVar
 
 from boxwood.actors import checks, futures
 from boxwood.actors.allow import RESERVED_PREFIX, Allow, Verb, permits
-from boxwood.actors.box_ref import BoxRef, Copier, Guest
+from boxwood.actors.box_ref import BoxRef, Copier
 from boxwood.actors.errors import AskTimeout, BadMessage, BoxwoodError, Deadlock, NotAllowed, too_old_for_calls
 from boxwood.actors.hook_loop import hook_blocks
 from boxwood.actors.host.mail import deadlocks
@@ -19,6 +19,7 @@ from boxwood.actors.host.mail.mailbox import Letter
 from boxwood.actors.host.mail.open_streams import OpenStreams
 from boxwood.actors.host.mail.router import ACCEPTED, Router
 from boxwood.actors.host.mail.spans import MessageTrace, Tracer
+from boxwood.actors.job import Guest
 from boxwood.actors.message import encode
 from boxwood.actors.ref import Ref
 from boxwood.transport import requests

@@ -5,9 +5,9 @@ from collections.abc import Callable
 from concurrent.futures import Future
 from typing import Protocol
 
-from boxwood.actors.box_ref import Guest
 from boxwood.actors.host.mail.spans import Handling
 from boxwood.actors.host.reporting.report import Decision
+from boxwood.actors.job import Guest
 from boxwood.transport.exit import Exit
 
 

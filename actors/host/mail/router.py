@@ -15,7 +15,7 @@ from typing import Any, Protocol
 import msgspec
 
 from boxwood.actors import futures
-from boxwood.actors.box_ref import Copier, Guest
+from boxwood.actors.box_ref import Copier
 from boxwood.actors.broker import BROKER
 from boxwood.actors.errors import AlreadyStarted, BoxwoodError, MailboxFull, NoSuchActor
 from boxwood.actors.host.checkpoints.store import Checkpoints
@@ -27,6 +27,7 @@ from boxwood.actors.host.mail.timers import Timers
 from boxwood.actors.host.mail.topics import Topics
 from boxwood.actors.host.reporting.journal import log
 from boxwood.actors.host.reporting.secrecy import Secrecy
+from boxwood.actors.job import Guest
 from boxwood.actors.message import encode
 from boxwood.transport.exit import Exit
 from boxwood.transport.frames import Deliver, Invoke, Published

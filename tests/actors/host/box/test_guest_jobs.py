@@ -28,6 +28,7 @@ class Cell:
         self.now, self.sent, self.posted, self.timers, self.watched = 0, [], [], [], {}
         self.services = SimpleNamespace(
             env={},
+            user=None,
             capacity_bytes=0,
             mounts=[],
             ports={},
