@@ -57,8 +57,12 @@ class Commands:
         self._running: dict[int, _Command] = {}
         self._ended: dict[int, _Command] = {}
 
-    def start(self, spawn: control.Spawn) -> None:
+    def start(self, run: control.Run) -> None:
         """Raises `OSError`, having done nothing."""
+        if isinstance(run, control.Spawn):
+            spawn = run
+        else:
+            spawn = control.Spawn(run.job, run.argv, run.env, run.cwd, run.user, run.terminal, False, None, None)
         group = self._groups.take()
         signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGINT])  # Or an early one would be ignored, as it is here.
         try:
@@ -77,7 +81,8 @@ class Commands:
         self._lanes.sink(spawn.job, INPUT, ours[INPUT])
         for lane in (OUTPUT, ERRORS):
             self._lanes.source(spawn.job, lane, ours[lane])
-        self._send(control.Started(spawn.job, pid, terminal=bool(spawn.terminal), truncated=False))
+        if spawn is run:
+            self._send(control.Started(spawn.job, pid, terminal=bool(spawn.terminal), truncated=False))
 
     def attach(self, job: int, pid: int) -> None:
         """Raises `OSError`, having done nothing."""

@@ -91,7 +91,7 @@ class Jobs:
 
     def _start(self, frame: control.Job) -> None:
         match frame:
-            case control.Spawn():
+            case control.Run():
                 self._commands.start(frame)
             case control.Attach():
                 self._commands.attach(frame.job, frame.pid)
