@@ -11,7 +11,7 @@ from pathlib import Path
 import atheris
 
 with atheris.instrument_imports(include=["boxwood"]):
-    from boxwood.transport import control, frames, network, requests
+    from boxwood.transport import answers, control, frames, network, requests
     from boxwood.transport.archive import Entry
     from boxwood.transport.framing import HEADER, ProtocolError, Unpacker, pack
     from boxwood.transport.value_count import holds_more_than
@@ -27,6 +27,11 @@ SEEDS = [
     control.Exited(-9, True),
     control.Data(1, 1, b"data"),
     control.Ack(1, 0, 10),
+    control.Answer(1, b"data", 0),
+    control.Started(1, 2, False, False),
+    answers.Page(b"/", [answers.Described(b"name", "link", 6, 0o777, "root", "root", 1.5, b"target", {b"a": b"b"})]),
+    answers.Running(2, ["sleep", "1"], None, {"A": "b"}, 0, False, True),
+    answers.Changed("renamed", b"new", b"old"),
     network.Connected(-1),
     network.Lookup(-2, "example.com"),
     network.Reach(-3, "example.com", 443),
@@ -37,7 +42,7 @@ SEEDS = [
 def try_input(data):
     """Whatever comes, a decoder gives frames of its own types, or `ProtocolError`."""
     holds_more_than(len(data) // 4, data)
-    for types in (frames.FromActor, control.FromAgent, Entry):
+    for types in (frames.FromActor, control.FromAgent, Entry, answers.Page | answers.Running | answers.Changed):
         # As a stream in two pieces; and behind a right length, since few mutations would keep one.
         for pieces in ([data[: len(data) // 2], data[len(data) // 2 :]], [HEADER.pack(len(data)), data]):
             unpacker = Unpacker(types, 100_000)

@@ -270,3 +270,28 @@ def test_a_machines_user_is_made_and_is_the_default_for_commands_and_files(tmp_p
             box.mkdir("/etc/new")
         box.mkdir("/etc/new", user="root")
         assert sh(box, "id -u; pwd", user=0) + sh(box, "id -u; id -G", user="7:8") == "0\n/root\n7\n8\n"
+
+
+@pytest.mark.parametrize(
+    ("user", "identity"),
+    [
+        ("coder", "uid=1001(coder) gid=1001(coder) groups=1001(coder) /home/coder"),
+        (1500, "uid=1500(user1500) gid=1500(user1500) groups=1500(user1500) /home/user1500"),
+        ("7:8", "uid=7(user7) gid=8(user7) groups=8(user7) /home/user7"),
+        ("coder:team", "uid=1001(coder) gid=1001(team) groups=1001(team) /home/coder"),
+        ("taken", "uid=1000(taken) gid=1000(taken) groups=1000(taken) /tmp"),
+    ],
+)
+def test_only_what_is_missing_of_an_account_is_made(box, user, identity):
+    tables = {"/etc/passwd": "# no newline follows\n\ntaken:x:1000:1000::/tmp:/bin/sh", "/etc/group": "taken:x:1000:"}
+    before = {path: box.read(path) for path in tables}
+    try:
+        for path, text in tables.items():
+            box.write(path, text)
+        for _ in range(2):
+            box._file_call("add_user", "/", user)  # As a machine with this user does when it starts.
+        assert sh(box, "touch mine; echo $(id) $PWD; rm mine", user=user) == f"{identity}\n"
+        assert box.read("/etc/passwd").count(b":x:") == (1 if user == "taken" else 2)
+    finally:
+        for path, text in before.items():
+            box.write(path, text)

@@ -2,6 +2,7 @@
 
 import os
 import socket
+from functools import partial
 from types import SimpleNamespace
 
 import pytest
@@ -92,6 +93,24 @@ def test_an_old_guest_refuses_what_it_does_not_know_until_it_is_rebooted_with_it
         assert list(box.stream("count")) == [11]
         assert box.exec("cat note unsynced; pgrep -f [m]kfifo").stdout == b"kept\njust now"
         assert (level_of(old, box.snapshot()), system.status()["counter"].restarts) == (LEVEL, 0)
+
+
+def test_an_old_guest_has_a_terminal_and_says_why_it_has_no_file_calls_users_or_pids(old):
+    machine = Machine(snapshot=old.snapshot, user="coder")
+    with boxwood.start(tree(machine), state_dir=old.state) as system:
+        box = system.ref("counter")
+        process = box.spawn("read line; stty size", user="root", terminal=(80, 24))
+        calls = [box.processes, process.detach, lambda: process.pid, lambda: process.send_signal(2)]
+        calls += [lambda: box.attach(1), lambda: box.rename("note", "moved"), lambda: box.write("note", "")]
+        calls += [partial(each, "/root") for each in (box.stat, box.listdir, box.mkdir, box.remove, box.watch)]
+        for call in [*calls, lambda: box.exec("id"), lambda: box.exec("id", user="1:1")]:
+            with pytest.raises(NotAllowed, match=r"counter cannot .* older Boxwood\. Call reboot\(\)"):
+                call()
+        process.resize(100, 30)
+        assert box.exec("cat note", user="root").stdout == b"kept\n"  # By now the terminal has its new size.
+        process.stdin.write(b"\r")
+        assert process.wait(60).stdout == b"\r\n30 100\r\n"
+        assert system.status()["counter"].restarts == 0
 
 
 def test_a_history_goes_on_from_any_node(old):

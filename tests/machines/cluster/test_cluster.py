@@ -269,6 +269,16 @@ def test_the_tree_commands_files_and_crashes_are_as_on_one_host(system):
             assert box.read("/data") == box.ask("open('/data', 'rb').read()") == data
             result = box.exec("cat; exit 3", stdin=b"typed")
             assert (result.exit_code, result.stdout) == (3, b"typed")
+            with box.watch("/tmp") as watch:
+                box.mkdir("/tmp/made", user="nobody")
+                assert (watch.get(60).name, box.stat("/tmp/made").owner) == ("made", "nobody")
+            shell = box.spawn("read line; stty size", terminal=(80, 24))
+            shell.resize(100, 30)
+            shell.detach()
+            assert [each.pid for each in box.processes()] == [shell.pid]
+            shell = box.attach(shell.pid)
+            shell.stdin.write(b"\r")
+            assert shell.wait(60).stdout == b"\r\n30 100\r\n"
             with pytest.raises(ActorCrashed, match=r"machine_failed \(its kernel panicked"):
                 box.ask("open('/proc/sysrq-trigger', 'wb', 0).write(b'c')")
             assert box.ask("os.path.exists('/data')") is False

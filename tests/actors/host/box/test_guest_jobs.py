@@ -12,8 +12,11 @@ import pytest
 from boxwood import AskTimeout, BoxwoodError
 from boxwood.actors.host.box import guest_jobs
 from boxwood.actors.host.mail.timers import Timer
+from boxwood.transport import control
+from boxwood.transport.answers import MAX_ANSWER_BYTES
 from boxwood.transport.control import ERRORS, INPUT, OUTPUT, Ack, Data, Ended, Kill, Run, Transfer
 from boxwood.transport.exit import Exit
+from boxwood.transport.framing import ProtocolError
 from boxwood.transport.lanes import CHUNK_BYTES
 from boxwood.transport.levels import LEVEL
 from boxwood.transport.network import Connected
@@ -210,3 +213,46 @@ def test_a_published_port_rests_while_descriptors_are_short_and_then_works(cell,
         (accept,) = cell.watched.values()
         accept()
     assert [frame.port for frame in cell.sent] == [80]
+
+
+def test_an_endless_answer_is_cut_off_and_let_go(cell):
+    job = cell.begin(control.FileCall(0, "listdir", "/", None))
+    cell.advance()
+    answer, part = job.answer, control.Answer(job.number, bytes(CHUNK_BYTES), None)
+    for _ in range(2 * MAX_ANSWER_BYTES // CHUNK_BYTES):
+        cell.jobs.receive(part)
+    cell.advance()
+    assert (len(answer), cell.sent[-1]) == (MAX_ANSWER_BYTES + 1, Kill(job.number))
+    cell.advance(3)
+    cell.jobs.receive(part)
+    assert (job.ended.result(0), job.answer, cell.jobs.in_use) == (-9, b"", False)
+
+
+def test_news_that_does_not_fit_its_job_is_a_protocol_error(cell):
+    command = cell.begin(control.Attach(0, 5)).number
+    call = cell.begin(control.ListCommands(0)).number
+    cell.advance()
+    for frame in (
+        control.Answer(command, b"", 0),
+        control.Detached(command),
+        control.Overdue(call),
+        control.Overdue(9),
+    ):
+        with pytest.raises(ProtocolError):
+            cell.jobs.receive(frame)
+    cell.jobs.receive(started := control.Started(command, 5, terminal=False, truncated=False))
+    with pytest.raises(ProtocolError, match="out of turn"):
+        cell.jobs.receive(started)
+
+
+def test_a_box_is_in_use_until_the_last_output_of_its_callers_has_come(cell):
+    cell.begin(control.MountAt(0, "/mount", read_only=True))
+    assert not cell.jobs.in_use
+    job = cell.begin()
+    assert cell.jobs.in_use
+    cell.advance()
+    cell.jobs.receive(Ended(job.number, 0))
+    assert cell.jobs.in_use
+    for lane in (OUTPUT, ERRORS):
+        cell.jobs.receive(Data(job.number, lane, b""))
+    assert not cell.jobs.in_use
