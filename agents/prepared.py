@@ -8,7 +8,7 @@ import dataclasses
 import hashlib
 import os
 import sys
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import suppress
 from pathlib import Path
 
@@ -29,12 +29,12 @@ def start(
     supervisor: str,
     child: Child,
     state_dir: str | os.PathLike[str] | None,
-    set_up: object = None,
+    set_up: Callable[[BoxRef], object] | None = None,
 ) -> tuple[BoxRef, Machine]:
     """Add the child to the supervisor, and give its ref and the machine that it now has.
 
-    Its name says which product it is of, and its class answers `WasRestored`. `set_up` is a message that it is
-    asked before the snapshot is taken.
+    Its name says which product it is of, and its class answers `WasRestored`. `set_up` is called with its ref
+    before the snapshot is taken.
     """
     assert child.machine
     machine, parent, snapshots = child.machine, system.supervisor(supervisor), Snapshots(state_dir)
@@ -58,7 +58,7 @@ def start(
                 raise
     model = parent.start_child(dataclasses.replace(child, name=name, machine=_bare(machine), restart="temporary"))
     if set_up is not None:
-        model.ask(set_up, timeout=child.start_timeout)
+        set_up(model)
     snapshot = model.snapshot()
     parent.stop_child(name)
     others = [each for each in snapshots if each.id != snapshot.id]

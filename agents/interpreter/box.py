@@ -2,11 +2,10 @@
 
 from __future__ import annotations
 
-from contextlib import suppress
 from typing import TYPE_CHECKING
 
 from boxwood import Box, Rejected
-from boxwood.agents.interpreter.messages import Begin, Close, Import, Open, Poll, Progress
+from boxwood.agents.interpreter.messages import Adopt, Begin, Close, Open, Poll, Progress
 from boxwood.agents.restored import WasRestored
 
 if TYPE_CHECKING:
@@ -25,7 +24,7 @@ class InterpreterBox(Box):
         for kernel in self._kernels.values():
             kernel.copied = True
 
-    def on_receive(self, message: Begin | Poll | Open | Close | Import | WasRestored) -> Progress | bool | None:
+    def on_receive(self, message: Begin | Poll | Open | Adopt | Close | WasRestored) -> Progress | bool | None:
         match message:
             case Begin(context, code, env):
                 return kernel.begin(code, env) if (kernel := self._living(context)) else Progress("absent")
@@ -33,11 +32,12 @@ class InterpreterBox(Box):
                 return kernel.poll(stop) if (kernel := self._kernels.get(context)) else Progress("absent")
             case Open(context, like) if not self._living(context):
                 self._kernels[context] = _kernel_class()(like)
+            case Adopt(context, spare):
+                if not self._living(context) and self._living(spare):
+                    self._kernels[context] = self._kernels.pop(spare)
+                return context in self._kernels
             case Close(context) if context in self._kernels:
                 self._kernels.pop(context).close()
-            case Import():
-                with suppress(Rejected):
-                    _kernel_class()
             case WasRestored():
                 return self._restored
         return None

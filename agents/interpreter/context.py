@@ -7,9 +7,9 @@ from contextlib import suppress
 from dataclasses import dataclass
 from typing import Literal
 
-from boxwood import ActorCrashed, AskTimeout, BadMessage, BoxRef, BoxwoodError, NoSuchActor
+from boxwood import ActorCrashed, AskTimeout, BadMessage, BoxRef, BoxwoodError, NoSuchActor, Rejected
 from boxwood.agents.interpreter.cell import Cell, CellError, Draft
-from boxwood.agents.interpreter.messages import Begin, Close, Open, Poll, Progress
+from boxwood.agents.interpreter.messages import Adopt, Begin, Close, Open, Poll, Progress
 from boxwood.agents.text import excerpt
 
 #: How long an interrupted cell has to end, before its kernel is killed.
@@ -21,6 +21,13 @@ START_SECONDS = 180
 
 # A command that waits while a new kernel copies its user, its folder and its variables.
 _MODEL = "echo $$; read _"
+# A context that is opened before a machine is frozen, with the image's own user and folder. No other name is blank.
+_SPARE = ""
+
+
+def open_spare(box: BoxRef) -> None:
+    with suppress(Rejected):  # An image without IPython is still good for commands and files.
+        Context(box, _SPARE, None, None).open()
 
 
 @dataclass
@@ -42,6 +49,10 @@ class Context:
                 raise BoxwoodError(f"the interpreter cannot start: {excerpt(reason)}")
             self.box.ask(Open(self.name, int(pid)), reply=None, timeout=START_SECONDS)
         self.is_open = True
+
+    def adopt_spare(self) -> None:
+        """A quicker `open`, if the box has a spare. It is only for a context with the image's user, folder and env."""
+        self.is_open = self.box.ask(Adopt(self.name, _SPARE), reply=bool, timeout=START_SECONDS)
 
     def close(self) -> None:
         self.is_open = False

@@ -86,6 +86,8 @@ class Interpreter:
                 if self._machine and not self._context:
                     box = machines.start(self._closing, self._machine, self._name, self._state_dir)
                     self._context = Context(box, _MAIN, None, self._cwd)
+                    if self._cwd is None and self._machine.user is None and not self._machine.env:
+                        self._context.adopt_spare()
                 self._running().open()
             except BaseException:
                 self.close()

@@ -9,8 +9,7 @@ import boxwood
 from boxwood import Allow, BoxRef, Child, Image, Machine, Supervisor
 from boxwood.agents import prepared
 from boxwood.agents.interpreter.box import InterpreterBox
-from boxwood.agents.interpreter.context import START_SECONDS
-from boxwood.agents.interpreter.messages import Import
+from boxwood.agents.interpreter.context import START_SECONDS, open_spare
 
 #: Debian with IPython, matplotlib and pandas.
 IMAGE = Image.debian().pip("ipython", "matplotlib", "pandas")
@@ -64,4 +63,4 @@ def _supervised(stack: ExitStack, machine: Machine, state_dir: StateDir, restart
     )
     if machine.snapshot:
         return system.supervisor(_ROOT).start_child(child), machine
-    return prepared.start(system, _ROOT, child, state_dir, Import())
+    return prepared.start(system, _ROOT, child, state_dir, open_spare)

@@ -16,15 +16,18 @@ POLL_SECONDS = 0.1
 BINARY_TYPES = ("image/png", "image/jpeg", "image/gif", "image/webp", "application/pdf")
 
 
-class Import(Message):
-    """Get IPython ready, if the image has it."""
-
-
 class Open(Message):
     """Start the context's kernel, unless it is running, with the user, folder and variables of the process `like`."""
 
     context: str
     like: int
+
+
+class Adopt(Message):
+    """Give the kernel of `spare` to `context`, unless that has one. Answered with whether it has one now."""
+
+    context: str
+    spare: str
 
 
 class Close(Message):

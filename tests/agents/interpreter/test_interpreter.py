@@ -9,7 +9,7 @@ import uuid
 import pytest
 
 import boxwood
-from boxwood import BoxwoodError, Child, Machine, Snapshots, Supervisor
+from boxwood import BoxwoodError, Child, Machine, Mount, Network, Snapshots, Supervisor
 from boxwood.agents.interpreter import Interpreter, InterpreterBox, context
 from boxwood.agents.interpreter.cell import MAX_OUTPUT_CHARS
 from boxwood.agents.interpreter.messages import MAX_RESULTS
@@ -196,6 +196,16 @@ def test_contexts_share_a_machine_and_each_has_its_own_variables_user_and_folder
     assert value(python.run("x")) == "1"
     with pytest.raises(BoxwoodError, match=r"cannot start: .*/nowhere"):
         Interpreter.on(python.box, "other", cwd="/nowhere").run("1")
+
+
+@pytest.mark.parametrize("own", [{}, {"user": "nobody"}, {"env": {"PYTHONPATH": "/shown"}}], ids=str)
+def test_cells_have_the_user_folder_and_variables_that_commands_have(shared, tmp_path, own):
+    tmp_path.chmod(0o755)
+    machine = Machine(memory_mib=512, mounts=[Mount(tmp_path, "/shown")], network=Network(allow=["a.invalid"]), **own)
+    code = "import os, sys\nprint(os.getuid(), os.getcwd(), os.path.ismount('/shown'), '/shown' in sys.path)\n"
+    code += "print([os.environ.get(name) for name in ('HOME', 'PATH', 'https_proxy')])"
+    with Interpreter(machine) as python:
+        assert python.run(code).stdout == python.box.exec(["python3", "-c", code]).stdout.decode() != ""
 
 
 def test_a_coroutine_hears_the_output_and_cancelling_it_interrupts_the_cell(python):
