@@ -6,6 +6,7 @@ import pytest
 from mcp import MCPError
 
 from boxwood import Snapshots
+from boxwood.mcp.snapshots import MAX_SNAPSHOTS
 from boxwood.mcp.tool import MAX_IMAGES, MAX_TEXT_CHARS
 
 from support import mcp_clients, programs
@@ -148,14 +149,23 @@ def test_a_snapshot_brings_back_files_and_variables_even_after_a_crash(client):
     assert state() == "(1, True)"
 
 
+def taken():
+    return [each.id for each in Snapshots() if each.box == "sandbox" and "ipython" in each.image]
+
+
+def test_only_the_latest_snapshots_are_kept(client):
+    number, first = int(client.text("take_snapshot").split()[2].rstrip(".")), taken()[-1]
+    for _ in range(MAX_SNAPSHOTS):
+        client.text("take_snapshot")
+    assert f"can be restored: {number + 1}, " in client.error("restore_snapshot", number=number)
+    assert first not in taken()
+
+
 def machines_of(server):
     return [each for each in programs.descendants(server.pid) if each.name().startswith("qemu")]
 
 
 def test_over_http_the_user_and_the_time_limit_hold_and_nothing_outlives_the_server():
-    def taken():
-        return [each.id for each in Snapshots() if each.box == "sandbox" and "ipython" in each.image]
-
     before = taken()
     with (
         mcp_clients.http_server("--user=nobody", "--cwd=/tmp", "--timeout=15") as (server, url, token),
