@@ -7,16 +7,12 @@ RELEASE is a commit, by default the last release. Its plain ask is measured in t
 
 import asyncio
 import statistics
-import subprocess
 import sys
-import tempfile
 import time
-from collections.abc import Iterator
-from contextlib import contextmanager
-from pathlib import Path
 
 import psutil
 from contenders.service import Service
+from releases import then_and_now
 from reporting import describe_host, judge, show, timed
 
 import boxwood
@@ -24,28 +20,11 @@ from boxwood import Child, Supervisor
 
 ROUNDS, CALLS, ITEMS = 40, 250, 20_000
 STALL_SECONDS = 10
-_HERE = Path(__file__).parent
-
-
-@contextmanager
-def asker(site: Path) -> Iterator["subprocess.Popen[str]"]:
-    """A program on the Boxwood in `site`, which times a round of asks for each line that it is sent."""
-    command = ["env", f"PYTHONPATH={site}:{_HERE}", sys.executable, "-P", "-m", "contenders.asker", str(CALLS)]
-    with subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True, bufsize=1) as program:
-        yield program
-
-
-def one_round(program: "subprocess.Popen[str]") -> float:
-    print(file=program.stdin)
-    return float(program.stdout.readline())
 
 
 def against_release(commit: str) -> float:
-    with tempfile.TemporaryDirectory() as folder:
-        archive = subprocess.run(["git", "archive", commit], cwd=_HERE.parent, stdout=subprocess.PIPE, check=True)
-        subprocess.run(["tar", "--extract", "--directory", folder], input=archive.stdout, check=True)
-        with asker(Path(folder)) as old, asker(_HERE.parent) as new:
-            rounds = [(one_round(old), one_round(new)) for _ in range(ROUNDS + 2)][2:]
+    with then_and_now(commit, "contenders.asker", CALLS) as (old, new):
+        rounds = [(float(old.ask()), float(new.ask())) for _ in range(ROUNDS + 2)][2:]
     show(f"ask on {commit}", [then for then, _ in rounds])
     show("ask today", [now for _, now in rounds])
     return statistics.median(now / then for then, now in rounds)
