@@ -47,8 +47,7 @@ def base(workspace: Workspace, step: Step) -> Path:
         kit.mkdir(0o700)
         for name, content in [("Dockerfile", text), ("ignore", ignored), ("registries", registries(text))]:
             (kit / name).write_bytes(os.fsencode(content))
-        command = ["buildah", "unshare"] if os.geteuid() else []
-        command += ["bash", str(_SCRIPT), str(context), f"dir:{kit}/built", f"--file={kit}/Dockerfile"]
+        command = ["bash", str(_SCRIPT), str(context), f"dir:{kit}/built", f"--file={kit}/Dockerfile"]
         command += [f"--ignorefile={kit}/ignore", f"--registries-conf={kit}/registries"]
         try:
             tools.run(f"building {what}", command, env=environment)

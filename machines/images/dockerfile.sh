@@ -2,7 +2,11 @@
 # dockerfile.sh CONTEXT TARGET OPTION...   builds with buildah, in a store of its own that it then removes.
 set -eu
 TMPDIR=$(mktemp -d "$TMPDIR/buildah.XXXXXX") # No other user may reach the image's setuid files.
-trap 'rm -rf --one-file-system "$TMPDIR"' EXIT
+remove=(rm -rf --one-file-system "$TMPDIR")
+if [ "$EUID" != 0 ]; then # The files belong to the user's subordinate ids.
+    remove=(buildah unshare "${remove[@]}")
+fi
+trap '"${remove[@]}"' EXIT
 trap 'exit 1' INT TERM HUP PIPE
 cd "$1"
 target=$2
