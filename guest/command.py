@@ -26,7 +26,9 @@ def become(run: Spawn, group: Group) -> int:
             for fd in range(3):
                 os.fchown(fd, account.uid, account.gid)  # So that it can open /dev/stdout.
             accounts.become(account)
-            env |= {"HOME": account.home, "USER": account.name}
+            # An image that has set its own HOME means it for its own USER.
+            keeps_home = run.user is None and run.machine_user is None and env.get("HOME") != "/root"
+            env |= {"USER": account.name} | ({} if keeps_home else {"HOME": account.home})
         if run.cwd is not None:
             what = f"the folder {run.cwd}"
             os.chdir(run.cwd if run.cwd[0] == "/" else accounts.absolute(run.cwd, accounts.chosen(run.machine_user)))

@@ -14,11 +14,13 @@ mount -t ext4 -o noatime $disk /root
 # The runtime stays in memory, where wrecking the disk cannot reach it.
 mount -t tmpfs -o mode=755 run /root/run
 cp -a /runtime /root/run/boxwood
-cp /bin/busybox /root/run/boxwood/sh
 if [ -b /dev/vda2 ]; then
     mkdir /root/run/boxwood-python
     blockdev --setro /dev/vda2
     mount -t ext4 -o ro /dev/vda2 /root/run/boxwood-python
+    ln -s /run/boxwood-python/bin/sh /root/run/boxwood/sh # The same BusyBox, where it takes no memory.
+else
+    cp /bin/busybox /root/run/boxwood/sh
 fi
 mount --move /dev /root/dev
 

@@ -10,6 +10,7 @@ from boxwood.actors import crash
 from boxwood.actors.actor import Actor
 from boxwood.actors.scripts import import_script, make_findable
 from boxwood.transport.frames import Finished, Load
+from boxwood.transport.network import CERTIFICATES_PATH
 from boxwood.transport.text import clip
 
 _VM_RUNTIME = "/run/boxwood"
@@ -42,8 +43,9 @@ def load(frame: Load, source_dir: str) -> ModuleType | Finished:
 def set_environment(env: dict[str, str]) -> None:
     """Python has started long ago, so `PYTHONPATH` is applied here: behind Boxwood's runtime, ahead of the rest."""
     os.environ.update(env)
-    if sys.prefix == _OWN_PYTHON:  # The image may have no certificates, or none where this Python looks.
-        os.environ.setdefault("SSL_CERT_FILE", f"{_OWN_PYTHON}/certificates.pem")
+    if sys.prefix == _OWN_PYTHON:  # It looks for certificates where only Debian has them, and the image may have none.
+        trusted = CERTIFICATES_PATH if os.path.exists(CERTIFICATES_PATH) else f"{_OWN_PYTHON}/certificates.pem"
+        os.environ.setdefault("SSL_CERT_FILE", trusted)
     entries = map(os.path.abspath, filter(None, os.environ.get("PYTHONPATH", "").split(os.pathsep)))
     position = sys.path.index(_VM_RUNTIME) + 1 if _VM_RUNTIME in sys.path else 0
     sys.path[position:position] = [entry for entry in entries if entry not in sys.path]
