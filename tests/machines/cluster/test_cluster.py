@@ -17,12 +17,13 @@ import pytest
 from textual.widgets import DataTable
 
 import boxwood
-from boxwood import ActorCrashed, Box, Child, Machine, Mount, Network, StartFailed, Supervisor
+from boxwood import ActorCrashed, Box, Child, Image, Machine, Mount, Network, StartFailed, Supervisor
 from boxwood.cli.top import Top
 from boxwood.machines.cluster import gateway, pump, tcp_carrier
 from boxwood.supervisors.control import client
 
 from support import programs, servers
+from support.container_images import bare_layout
 from support.loopback_names import PRIVATE, resolving
 from support.programs import BOXWOOD, EXAMPLES, REPOSITORY
 from support.puppets import BoxPuppet
@@ -194,6 +195,18 @@ def test_an_image_reaches_a_node_once(cluster, system, caplog):
     (sent,) = [record for record in caplog.records if hasattr(record, "sent_bytes")]
     assert re.match(r"sent a disk with disk_mib=2048 of Image.debian\(\) to the node w2", sent.getMessage())
     assert len(list(cluster.workers["w2"].home.glob("cache/*/disks/*/disk.raw"))) == 1
+
+
+@vm
+def test_a_dockerfile_with_no_python_and_no_shell_runs_on_a_node_with_its_settings(system, tmp_path):
+    text = f"FROM oci:{bare_layout(tmp_path)}:v1\nUSER 1234\nWORKDIR /tmp"
+    image = Image.dockerfile(programs.write(tmp_path / "context/Dockerfile", text))
+    root, machine = system.supervisor("root"), Machine(image=image, memory_mib=128, disk_mib=512)
+    box = root.start_child(Child("bare", Box, machine=machine, restart="temporary"))
+    box.write("note", "written")
+    assert box.exec("id -u; echo $FROM_IMAGE; cat /tmp/note").stdout == b"1234\na=b\nwritten"
+    assert node_of(system, box) in ("w1", "w2")
+    root.stop_child("bare")
 
 
 @vm
