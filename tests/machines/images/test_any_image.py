@@ -286,6 +286,16 @@ def test_part_of_a_python_is_not_fit_and_the_config_can_be_declined(tmp_path):
     assert (python.path, python.defaults) == (OWN_PYTHON, {})
 
 
+def test_an_image_whose_python_fails_at_length_is_reported_with_what_it_said(tmp_path):
+    root = add_busybox(tmp_path / "files", "bin/sh", "bin/seq", "bin/stty", "bin/reboot")
+    script = "#!/bin/sh\n/bin/seq 5000; /bin/stty sane; /bin/reboot -f"  # stty waits until the output has left.
+    programs.write(root / "usr/bin/python3.11", script).chmod(0o755)
+    (root / "usr/bin/python3").symlink_to("python3.11")
+    machine = Machine(image=Image.oci(make_layout(tmp_path / "layout", root)), disk_mib=512)
+    with pytest.raises(StartFailed, match=r"(?s)failed to boot.*4999\s+5000"), boxwood.sandbox(machine):
+        pass
+
+
 def test_what_an_image_lacks_for_a_step_is_named(bare):
     for image, lacking in [(bare.apt("git"), "apt-get"), (bare.pip("six"), "python3")]:
         with pytest.raises(StartFailed, match=f"the image has no {lacking}"):
