@@ -2,7 +2,8 @@
 
 from collections.abc import Mapping, Sequence
 
-MAX_COMMAND_BYTES = 1024 * 1024
+#: Room for 1 MiB of arguments and the rest, within the 2 MiB that Linux and a control frame each allow.
+MAX_COMMAND_BYTES = 1536 * 1024
 #: Linux's MAX_ARG_STRLEN, less the NUL. A variable counts as NAME=VALUE.
 MAX_WORD_BYTES = 128 * 1024 - 1
 
@@ -24,7 +25,7 @@ def check_total(words: Sequence[str], env: Mapping[str, str]) -> None:
     size = sum(len(text.encode()) for texts in (words, env, env.values()) for text in texts)
     if size > MAX_COMMAND_BYTES:
         raise ValueError(
-            f"a command with its environment may be at most {MAX_COMMAND_BYTES // 2**20} MiB, "
+            f"a command with its environment may be at most {MAX_COMMAND_BYTES / 2**20:g} MiB, "
             f"and this one is {size:,} bytes; {_ADVICE}"
         )
 

@@ -92,19 +92,19 @@ def test_a_command_that_cannot_run_says_why(box, options, code, complaint):
 
 def test_bad_arguments_are_refused_on_the_host(box):
     for options in [{"command": []}, {"command": "a\0b"}, {"command": "x" * 2**21}, {"command": "ls", "timeout": 0}]:
-        with pytest.raises(ValueError, match=r"empty|NUL|1 MiB|timeout"):
+        with pytest.raises(ValueError, match=r"empty|NUL|1\.5 MiB|timeout"):
             box.exec(**options)
     assert box.exec("true").exit_code == 0
 
 
 def test_a_command_of_the_full_size_runs_as_a_short_one_would(box):
     start, end = "echo $0 $#; cat; wc -c <<'END'\n", "\nEND\nexit 3"
-    size = 1024 * 1024 - len(start + end)
+    size = 1536 * 1024 - len(start + end)
     body = ("é'\"$1\\" * (size // 7)).encode().ljust(size, b"x").decode()
     for _ in range(2):
         result = box.exec(start + body + end, stdin="input\n")
         assert result == ExecResult(3, b"/bin/sh 0\ninput\n%d\n" % (size + 1), b"", False, False)
-    with pytest.raises(ValueError, match="at most 1 MiB, and this one is 1,048,577 bytes"):
+    with pytest.raises(ValueError, match=r"at most 1\.5 MiB, and this one is 1,572,865 bytes"):
         box.exec(start + body + end + " ")
 
 
