@@ -101,3 +101,11 @@ class Secret:
         object.__setattr__(self, "hosts", _patterns("hosts", self.hosts))
         if not self.hosts or any(not HostPattern.parse("hosts", host).host.strip("*.") for host in self.hosts):
             raise ValueError(f"the secret {self.name} needs hosts that it may go to, not {self.hosts!r}")
+
+    @property
+    def __pydantic_serializer__(self) -> object:
+        """Pydantic would dump the value with the other fields, as when Inspect writes a `Machine` to its log."""
+        from pydantic_core import SchemaSerializer, core_schema
+
+        dump = core_schema.plain_serializer_function_ser_schema(lambda it: {"name": it.name, "hosts": it.hosts})
+        return SchemaSerializer(core_schema.any_schema(serialization=dump))
