@@ -4,6 +4,7 @@ import asyncio
 import gzip
 import io
 import random
+import socket
 
 import pytest
 from e2b import (
@@ -13,6 +14,7 @@ from e2b import (
     FileNotFoundException,
     FileType,
     InvalidArgumentException,
+    NotEnoughSpaceException,
     NotFoundException,
     PtySize,
     Sandbox,
@@ -123,6 +125,40 @@ def test_several_files_keep_their_odd_names(sandbox):
     assert [sandbox.files.read(name) for name in names] == names
 
 
+def test_a_name_that_is_not_utf_8_spoils_neither_a_listing_nor_a_watch(sandbox):
+    sandbox.files.make_dir("latin")
+    watcher = sandbox.files.watch_dir("latin")
+    sandbox.commands.run(r"mkdir -p latin/$'caf\xe9'")
+    assert [each.name for each in sandbox.files.list("latin", depth=2)] == [r"caf\xe9"]
+    assert [each.name for each in watcher.get_new_events()] == [r"caf\xe9"]
+    watcher.stop()
+
+
+def test_an_upload_that_does_not_fit_says_so_and_leaves_the_old_file(sandbox):
+    sandbox.files.write("crowded", "old")
+    sandbox.commands.run("fallocate -l $(( $(stat -f -c '%a * %S' /) - 1000000 )) filler")
+    with pytest.raises(NotEnoughSpaceException):
+        sandbox.files.write("crowded", (b"x" * 1_000_000 for _ in range(150)))
+    sandbox.files.remove("filler")
+    assert sandbox.files.read("crowded") == "old"
+
+
+def test_transfers_that_stall_and_then_vanish_hold_up_no_other_and_leave_nothing(served, sandbox):
+    sandbox.commands.run("mkdir stalled; truncate -s 1G stalled/huge; echo old >stalled/kept")
+    headers = "".join(f"{name}: {value}\r\n" for name, value in (headers_of(sandbox) | {"Host": "x"}).items())
+    address = ("127.0.0.1", served.http.base_url.port)
+    with socket.create_connection(address) as reader, socket.create_connection(address) as writer:
+        reader.sendall(f"GET /files?path=stalled/huge HTTP/1.1\r\n{headers}\r\n".encode())
+        assert reader.recv(12) == b"HTTP/1.1 200"
+        writer.sendall(f"POST /files?path=stalled/kept HTTP/1.1\r\n{headers}Content-Length: 99999999\r\n\r\n".encode())
+        writer.sendall(bytes(10_000_000))
+        sandbox.files.write("stalled/other", "passes")
+        assert sandbox.files.read("stalled/other") == "passes"
+    open_files = "ls -l /proc/*/fd 2>/dev/null | grep /stalled || true"
+    wait_until(lambda: not sandbox.commands.run(open_files, user="root").stdout)
+    assert sandbox.commands.run("cd stalled; ls -A; cat kept").stdout.split() == ["huge", "kept", "other", "old"]
+
+
 def test_a_file_may_be_written_anywhere_and_belongs_to_its_user_as_do_its_new_folders(sandbox):
     sandbox.files.write("/app/src/main.py", "print()", metadata={"Author": "ada"})
     sandbox.files.write("/app/by-root", "", user="root")
@@ -138,8 +174,8 @@ def test_a_file_may_be_written_anywhere_and_belongs_to_its_user_as_do_its_new_fo
 
 def test_a_link_says_where_it_leads_even_if_that_is_nowhere(sandbox):
     sandbox.commands.run("mkdir links; cd links; ln -s ../../../etc good; ln -s missing broken")
-    listed = [(each.type, each.symlink_target, each.symlink_target_type) for each in sandbox.files.list("links")]
-    assert listed == [(FileType.SYMLINK, "/home/user/links/missing", None), (FileType.SYMLINK, "/etc", FileType.DIR)]
+    listed = [(each.type, each.symlink_target) for each in sandbox.files.list("links")]
+    assert listed == [(FileType.SYMLINK, "/home/user/links/missing"), (FileType.DIR, "/etc")]
 
 
 def test_folders_are_made_moved_and_removed(sandbox):

@@ -176,14 +176,17 @@ async def _entry_at(run: Run, path: str) -> dict[str, Any]:
 
 
 async def _entry(run: Run, info: FileInfo) -> dict[str, Any]:
-    """A link has the type, the mode and the metadata of what it leads to."""
+    """A link has the type, the mode and the metadata of what it leads to.
+
+    Later daemons of E2B's also send `isSymlink`, with which an SDK that knows it would give another type than the rest.
+    """
     target, link = info, {}
     if info.kind == "link":
         leads_to = posixpath.normpath(posixpath.join(posixpath.dirname(info.path), info.target or ""))
         with suppress(OSError):
             target = await run.box.aio.stat(info.path, follow=True, user=ROOT)
             leads_to = target.path
-        link = {"isSymlink": True, "symlinkTarget": leads_to}
+        link = {"symlinkTarget": leads_to}
     attributes = target.xattrs.items()
     return {
         "name": info.name,
