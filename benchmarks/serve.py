@@ -33,7 +33,8 @@ STARTS, COMMANDS = 10, 50
 COMMAND = ["/bin/bash", "-l", "-c", "true"]
 MACHINE = templates.all_templates(templates.TemplateFile(), ())[templates.BASE]
 #: What each gauge may grow by, from the end of the first fifth of the sandboxes to the end of the last.
-FLAT = {"MiB": 10, "descriptors": 8, "VMs": 1}
+#: The SDK keeps idle connections open, up to about one for each client.
+FLAT = {"MiB": 10, "connections": CLIENTS, "other descriptors": 8, "threads": 2, "VMs": 1}
 # Long enough for a spare VM to be made, so that it slows neither side's next turn.
 REST_SECONDS = 1
 
@@ -72,14 +73,21 @@ def compare_commands(runs: int) -> float:
 
 
 def gauges(server: psutil.Process) -> dict[str, float]:
-    """The server's, with no client. Its connections to the SDK's pool, which come and go, are left out."""
+    """The server's, once it is idle."""
     time.sleep(2 * REST_SECONDS)
     vms = 0
     for child in server.children(recursive=True):
         with suppress(psutil.Error):
             vms += child.name().startswith("qemu-system")
-    descriptors = server.num_fds() - len(server.net_connections("tcp"))
-    return dict(zip(FLAT, (server.memory_info().rss / 2**20, descriptors, vms), strict=True))
+    connections = len(server.net_connections("tcp"))
+    readings = (
+        server.memory_info().rss / 2**20,
+        connections,
+        server.num_fds() - connections,
+        server.num_threads(),
+        vms,
+    )
+    return dict(zip(FLAT, readings, strict=True))
 
 
 def churn(server: psutil.Process, count: int) -> list[bool]:

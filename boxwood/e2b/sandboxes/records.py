@@ -4,6 +4,7 @@ import hmac
 import secrets
 import sqlite3
 import threading
+from contextlib import ExitStack
 from datetime import UTC, datetime
 from pathlib import Path
 from typing import TypeVar
@@ -92,7 +93,10 @@ class Store:
         try:
             path.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
             self._database = sqlite3.connect(path, timeout=0, check_same_thread=False)
-            self._secret = self._open(path)
+            with ExitStack() as on_failure:
+                on_failure.callback(self._database.close)
+                self._secret = self._open(path)
+                on_failure.pop_all()
         except (OSError, sqlite3.Error) as error:
             if getattr(error, "sqlite_errorcode", None) == sqlite3.SQLITE_BUSY:
                 raise BoxwoodError(f"a server named {name} already uses {state_dir}; give this one a --name") from None

@@ -1,0 +1,11 @@
+BEGIN TRANSACTION;
+CREATE TABLE sandboxes (id TEXT PRIMARY KEY, record TEXT NOT NULL);
+INSERT INTO "sandboxes" VALUES('47dc83162e4b1bc2bcb5','{"id":"47dc83162e4b1bc2bcb5","origin":"base","contents":{"template":"base","env":{"A":"b"},"contexts":{},"snapshot":"1111111111111111","memory":true},"metadata":{"owner":"tests"},"egress":{"internet":false,"allow":null,"deny":null},"started":"2026-12-29T04:54:02.454898Z","ends":"2026-12-29T04:54:02.454913Z","timeout":300,"auto_pause":false,"auto_pause_memory":true,"auto_resume":false,"retention":null,"own_snapshot":"1111111111111111"}');
+CREATE TABLE secret (value BLOB NOT NULL);
+INSERT INTO "secret" VALUES(X'4158FD8BD4E8C0E03CC8147F49D86257AB93C5DB342AC8E8DC3D85F75C8CB8BF');
+CREATE TABLE snapshots (id TEXT PRIMARY KEY, record TEXT NOT NULL);
+INSERT INTO "snapshots" VALUES('ready:default','{"id":"ready:default","named":true,"sandbox_id":"47dc83162e4b1bc2bcb5","contents":{"template":"base","env":{},"contexts":{},"snapshot":"2222222222222222","memory":true},"created":"2026-12-29T04:54:02.454918Z"}');
+CREATE TABLE unwanted (id TEXT PRIMARY KEY, record TEXT NOT NULL);
+INSERT INTO "unwanted" VALUES('3333333333333333','{"id":"3333333333333333"}');
+COMMIT;
+PRAGMA user_version = 1;
