@@ -39,6 +39,8 @@ class _Command:
     terminal: int | None = None
     #: Kept open while it is detached, so that it does not take that for its input's end.
     input: int | None = None
+    #: The job that it was last detached from, some of whose input may still be on its way.
+    earlier_job: int = _NOBODYS
     backlogs: dict[int, Backlog] = field(default_factory=dict)
     due: float = math.inf
     #: The host no longer keeps its time.
@@ -98,6 +100,8 @@ class Commands:
         self._lanes.sink(job, INPUT, _or_null(found.input))
         if found.input is None:
             self._lanes.abandon(job, INPUT)
+        else:
+            self._lanes.follow((job, INPUT), leader=(found.earlier_job, INPUT))
         found.input = None
         for lane, backlog in backlogs.items():
             self._lanes.source(job, lane, _or_null(self._backlogs.close(backlog)), first=backlog.data)
@@ -153,6 +157,7 @@ class Commands:
     def disown(self) -> None:
         """This is a copy, whose host knows of no job. Call it before the lanes are disowned."""
         for each in self._running.values():
+            each.earlier_job = _NOBODYS
             if each.job != _NOBODYS:
                 each.input = self._lanes.share_sink(each.job, INPUT)
                 self._keep_output(each)
@@ -168,7 +173,8 @@ class Commands:
 
     def _detach(self, found: _Command, *, keep_input: bool) -> None:
         """The input that is on its way still arrives."""
-        job, found.timed_here = found.job, True
+        job = found.earlier_job = found.job
+        found.timed_here = True
         if keep_input and self._lanes.is_unfinished(job, INPUT):
             found.input = self._lanes.share_sink(job, INPUT)
         open_lanes = [lane for lane in (OUTPUT, ERRORS) if self._lanes.is_open(job, lane)]

@@ -52,6 +52,9 @@ class _Sink:
         self.ended = False
         #: Its descriptor is still to come.
         self.reserved = False
+        #: Two sinks that share a pipe take turns: the one that this waits for, and the one that waits for this.
+        self.leader: _Sink | None = None
+        self.follower: Key | None = None
         #: Once its job has ended: the most that an honest sender can still have for it.
         self.owed = math.inf
 
@@ -78,6 +81,11 @@ class Lanes:
         """Write what arrives to `fd`. If its reader goes, tell the sender to stop, or else drop the rest."""
         os.set_blocking(fd, False)
         self._open_sink((job, lane), _Sink(fd, keep_reading))
+
+    def follow(self, key: Key, leader: Key) -> None:
+        """Write nothing to one sink until another has closed."""
+        if (first := self._sinks.get(leader)) and first.fd is not None:
+            self._sinks[key].leader, first.follower = first, key
 
     def reserve(self, job: int, lane: int) -> None:
         """Keep what arrives until the job is given to `bridge` or `refuse`."""
@@ -261,6 +269,8 @@ class Lanes:
 
     def _write(self, key: Key) -> None:
         sink = self._sinks[key]
+        if sink.leader and sink.fd is not None:
+            return
         written = len(sink.unwritten)
         if sink.fd is not None and sink.unwritten:
             try:
@@ -293,6 +303,9 @@ class Lanes:
             connection = socket.socket(fileno=fd)
         except OSError:
             os.close(fd)
-            return
-        with connection, suppress(OSError):
-            connection.shutdown(socket.SHUT_WR)  # Its twin, the source, may still be open.
+        else:
+            with connection, suppress(OSError):
+                connection.shutdown(socket.SHUT_WR)  # Its twin, the source, may still be open.
+        if sink.follower and (follower := self._sinks.get(sink.follower)):
+            follower.leader = None
+            self._write(sink.follower)

@@ -3,6 +3,7 @@
 import asyncio
 import contextlib
 import errno
+import hashlib
 import signal
 
 import pytest
@@ -38,13 +39,20 @@ def await_file(box, path):
     assert box.exec(f"until [ -e {path} ]; do sleep 0.05; done", timeout=120).exit_code == 0
 
 
+def await_asleep(box, process):
+    """curses and Python miss a signal that comes just before they block, as no person's would."""
+    assert box.exec(f"until grep -q '^State:.S' /proc/{process.pid}/status; do :; done", timeout=60).exit_code == 0
+
+
 def test_a_full_screen_program_is_drawn_resized_and_interrupted(box):
-    with box.spawn(["python", "-c", FULL_SCREEN], terminal=(100, 30)) as process:
+    with box.spawn(["python", "-c", FULL_SCREEN], terminal=(100, 30), timeout=120) as process:
         assert b"\x1b[?1049h" in read_until(process, b"\x1b[30d100x30:none")  # The other screen, and its last row.
         process.stdin.write(b"\x1bOA")
         read_until(process, b"100x30:KEY_UP")
+        await_asleep(box, process)
         process.resize(60, 20)
         read_until(process, b"\x1b[20d60x20:KEY_RESIZE")
+        await_asleep(box, process)
         process.stdin.write(b"\x03")
         result = process.wait(60)
     assert (result.exit_code, result.stderr) == (130, b"")
@@ -52,11 +60,12 @@ def test_a_full_screen_program_is_drawn_resized_and_interrupted(box):
 
 
 def test_pythons_repl_is_resized_and_goes_on_after_ctrl_c(box):
-    with box.spawn(["python", "-q"], terminal=(80, 24), user="nobody") as repl:
+    with box.spawn(["python", "-q"], terminal=(80, 24), user="nobody", timeout=120) as repl:
         read_until(repl, b">>> ")
         repl.resize(132, 43)
         repl.stdin.write(b"import os, time; print(*os.get_terminal_size(), sep='x'); time.sleep(1000)\r")
         read_until(repl, b"132x43")
+        await_asleep(box, repl)
         repl.stdin.write(b"\x03")
         if b">>> " not in read_until(repl, b"KeyboardInterrupt").partition(b"KeyboardInterrupt")[2]:
             read_until(repl, b">>> ")
@@ -65,11 +74,11 @@ def test_pythons_repl_is_resized_and_goes_on_after_ctrl_c(box):
 
 
 def test_pid_poll_and_signals(box):
-    with box.spawn("trap 'echo caught' USR1; echo $$; while :; do sleep 1000; done 2>/dev/null") as process:
+    script = "trap 'echo caught' USR1; while :; do sh -c 'echo $PPID; exec sleep 1000'; done 2>/dev/null"
+    with box.spawn(script, timeout=120) as process:
         assert (int(process.stdout.readline()), process.poll()) == (process.pid, None)
-        assert box.exec(f"until grep -q . /proc/{process.pid}/task/*/children; do :; done", timeout=60).exit_code == 0
         process.send_signal(signal.SIGUSR1)
-        assert process.stdout.readline() == b"caught\n"
+        assert process.stdout.readline() == b"caught\n"  # The trap runs only once the child has ended of it too.
         process.send_signal(signal.SIGTERM)
         assert process.wait(60).exit_code == process.poll() == 143
         process.send_signal(signal.SIGTERM)
@@ -83,12 +92,13 @@ def test_bad_arguments_name_their_cause(box):
         with pytest.raises((TypeError, ValueError), match=complaint):
             box.spawn("true", terminal=size)
     with box.spawn("cat") as process:
+        ended = process.pid
         with pytest.raises(ValueError, match="signal"):
             process.send_signal(99)
         with pytest.raises(OSError, match="no terminal") as caught:
             process.resize(80, 24)
     assert caught.value.errno == errno.ENOTTY
-    for pid in (1, process.pid):
+    for pid in (1, ended):
         with pytest.raises(ProcessLookupError, match=str(pid)):
             box.attach(pid)
 
@@ -111,6 +121,17 @@ def test_a_detached_command_is_listed_and_loses_neither_output_nor_input(box):
     again.stdin.write(b"after\n")
     assert again.wait(60) == ExecResult(3, b"unread\nbefore\nafter\n", b"error\n", False, False)
     assert box.processes() == []
+
+
+def test_input_stays_in_order_when_its_writers_take_turns(box):
+    parts = [bytes([number]) * 600_000 for number in range(3)]  # Each is more than its lane sends unasked.
+    process = box.spawn("until [ -e /tmp/go ]; do sleep 0.1; done; md5sum")
+    for part in parts:
+        process.stdin.write(part)
+        process.detach()
+        process = box.attach(process.pid)
+    box.write("/tmp/go", "")
+    assert process.wait(60).stdout.split()[0].decode() == hashlib.md5(b"".join(parts)).hexdigest()
 
 
 def test_a_detached_command_never_waits_and_keeps_its_last_mebibyte_after_its_end(box):

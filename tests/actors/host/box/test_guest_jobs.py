@@ -17,7 +17,7 @@ from boxwood.transport.answers import MAX_ANSWER_BYTES
 from boxwood.transport.control import ERRORS, INPUT, OUTPUT, Ack, Data, Ended, Kill, Run, Transfer
 from boxwood.transport.exit import Exit
 from boxwood.transport.framing import ProtocolError
-from boxwood.transport.lanes import CHUNK_BYTES
+from boxwood.transport.lanes import CHUNK_BYTES, Lanes
 from boxwood.transport.levels import LEVEL
 from boxwood.transport.network import Connected
 
@@ -256,3 +256,14 @@ def test_a_box_is_in_use_until_the_last_output_of_its_callers_has_come(cell):
     for lane in (OUTPUT, ERRORS):
         cell.jobs.receive(Data(job.number, lane, b""))
     assert not cell.jobs.in_use
+
+
+def test_sinks_that_share_a_pipe_write_in_their_turn(cell):
+    lanes, (reader, writer) = Lanes(cell.sent.append, cell), os.pipe()
+    lanes.sink(1, INPUT, os.dup(writer))
+    lanes.sink(2, INPUT, writer)
+    lanes.follow((2, INPUT), leader=(1, INPUT))
+    for job, data in [(2, b"second"), (2, b""), (1, b"first, "), (1, b"")]:
+        lanes.receive(Data(job, INPUT, data))
+    with open(reader, "rb") as pipe:
+        assert pipe.read() == b"first, second"
