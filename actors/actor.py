@@ -48,6 +48,15 @@ class Cancellable:
         self._context.call(requests.Cancel(self._handle)).result()
 
 
+class _Key:
+    """Gives way to an attribute that an actor's own code sets."""
+
+    def __get__(self, actor: Actor | None, owner: type) -> str:
+        if actor is None or "/" not in actor.name:
+            raise AttributeError(f"this {owner.__name__} has no key, since it is not declared with Keyed")
+        return actor.name.partition("/")[2]
+
+
 class Actor:
     """Trusted code on a thread of the host.
 
@@ -56,6 +65,8 @@ class Actor:
     """
 
     name: str
+    #: Under `Keyed`, what follows the first slash of its name.
+    key: str = cast(str, _Key())
     #: Who sent or published what is being handled. None if it came from outside the tree.
     sender: str | None = cast("str | None", Sender())
     #: The `System` that runs this actor. A box has none.
@@ -100,7 +111,7 @@ class Actor:
         _call(self, requests.Unsubscribe(checks.name("pattern", pattern)))
 
     def send_after(self, seconds: float, message: object) -> Cancellable:
-        """Tell this actor `message` later, unless this incarnation has ended by then."""
+        """Tell this actor `message` later. The timer ends with this incarnation, unless the actor is durable."""
         binding, delay = _binding(self), checks.seconds("seconds", seconds, zero_ok=True)
         handle = next(binding.handles)
         _call(self, requests.SetTimer(handle, delay, encode(message)))
@@ -118,7 +129,10 @@ class Actor:
         _call(self, requests.LinkTo(checks.name("an actor's name", name)))
 
     def checkpoint(self, value: object) -> None:
-        """Store a value for later incarnations. It is on the host's disk when this returns."""
+        """Store a value for later incarnations. It is on the host's disk when this returns.
+
+        In a durable actor's handler, it is stored together with the outcome of the message.
+        """
         _call(self, requests.SaveCheckpoint(encode(value, "the checkpoint")))
 
     @overload  # With `Any` for None, a caller who knows that there is a checkpoint need not prove it.

@@ -50,6 +50,10 @@ class Guest(Protocol):
     #: Its protocol level.
     level: int
 
+    @property
+    def in_use(self) -> bool:
+        """A caller has a job in progress, so it must not be put to sleep."""
+
     def begin(self, job: control.Job, timeout: float | None = None) -> Job:
         """Raises `NotAllowed` for a job that is above its level."""
 

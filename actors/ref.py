@@ -16,7 +16,7 @@ from boxwood.actors.context import Context
 from boxwood.actors.errors import BoxwoodError
 from boxwood.actors.hook_loop import hook_awaits, hook_blocks
 from boxwood.actors.message import decode, decoder_for, encode
-from boxwood.transport.requests import Ask, CountWorkers, Tell
+from boxwood.transport.requests import Ask, CountWorkers, SendOnce, Tell
 
 DEFAULT_TIMEOUT = 30.0
 
@@ -39,29 +39,40 @@ class Ref:
         """The blocking methods, as coroutines."""
         return AsyncRef(self)
 
-    def tell(self, message: object) -> None:
-        """Put a message in the actor's mailbox. Waits up to 5 s for room, then raises `MailboxFull`."""
-        replies.wait(self._tell(message))
+    def tell(self, message: object, *, key: str | None = None) -> None:
+        """Put a message in the actor's mailbox. Waits up to 5 s for room, then raises `MailboxFull`.
+
+        A durable actor handles a message with a `key` once, however often it is sent.
+        """
+        replies.wait(self._tell(message, key))
 
     @overload
-    def ask(self, message: object, *, timeout: float | None = ..., reply: type[T]) -> T: ...
+    def ask(self, message: object, *, timeout: float | None = ..., key: str | None = ..., reply: type[T]) -> T: ...
     @overload
-    def ask(self, message: object, *, timeout: float | None = ..., reply: Any = ...) -> Any: ...
-    def ask(self, message: object, *, timeout: float | None = DEFAULT_TIMEOUT, reply: Any = Any) -> Any:
+    def ask(self, message: object, *, timeout: float | None = ..., key: str | None = ..., reply: Any = ...) -> Any: ...
+    def ask(
+        self, message: object, *, timeout: float | None = DEFAULT_TIMEOUT, key: str | None = None, reply: Any = Any
+    ) -> Any:
         """Send a message and wait for the handler's return value, decoded as the type `reply`.
 
         `timeout` includes the time in the queue; None is no limit.
         """
         decoder = decoder_for(reply)
-        answer = self._ask(message, timeout, hook_blocks())
+        answer = self._ask(message, timeout, hook_blocks(), key)
         del message  # It and the reply may each be a quarter of a box's memory.
         return decode(decoder, replies.wait(answer), "the reply")
 
     @overload
-    def submit(self, message: object, *, timeout: float | None = ..., reply: type[T]) -> Future[T]: ...
+    def submit(
+        self, message: object, *, timeout: float | None = ..., key: str | None = ..., reply: type[T]
+    ) -> Future[T]: ...
     @overload
-    def submit(self, message: object, *, timeout: float | None = ..., reply: Any = ...) -> Future[Any]: ...
-    def submit(self, message: object, *, timeout: float | None = DEFAULT_TIMEOUT, reply: Any = Any) -> Future[Any]:
+    def submit(
+        self, message: object, *, timeout: float | None = ..., key: str | None = ..., reply: Any = ...
+    ) -> Future[Any]: ...
+    def submit(
+        self, message: object, *, timeout: float | None = DEFAULT_TIMEOUT, key: str | None = None, reply: Any = Any
+    ) -> Future[Any]:
         """Like `ask`, but gives a future as soon as the message is in the mailbox.
 
         The future's callbacks run on Boxwood's threads, so they must not block. Its `cancel()` gives True only
@@ -69,7 +80,9 @@ class Ref:
         """
         decoder = decoder_for(reply)
         return replies.submit(
-            self._context, lambda: self._ask(message, timeout, False), lambda data: decode(decoder, data, "the reply")
+            self._context,
+            lambda: self._ask(message, timeout, False, key),
+            lambda data: decode(decoder, data, "the reply"),
         )
 
     @overload
@@ -83,9 +96,10 @@ class Ref:
         """
         return Stream(self._context, self.name, None, encode(message), _checked(timeout), decoder_for(reply))
 
-    def proxy(self, cls: type[T], *, timeout: float | None = DEFAULT_TIMEOUT) -> T:
-        """An object with the `@exposed` methods of `cls`, each of which sends its call to this actor."""
-        return cast(T, Proxy(self._context, self.name, cls, _checked(timeout)))
+    def proxy(self, cls: type[T], *, timeout: float | None = DEFAULT_TIMEOUT, key: str | None = None) -> T:
+        """An object with the `@exposed` methods of `cls`, each of which sends its call to this actor, with `key`."""
+        key = None if key is None else checks.name("key", key)
+        return cast(T, Proxy(self._context, self.name, cls, _checked(timeout), key))
 
     @overload
     def map(
@@ -133,12 +147,18 @@ class Ref:
         """
         self._context.end(self.name, kill=False).result()
 
-    def _tell(self, message: object) -> Future[bytes]:
+    def _tell(self, message: object, key: str | None) -> Future[bytes]:
+        if key is not None:
+            key = checks.name("key", key)
+            return self._context.call(SendOnce(self.name, encode(message), None, key, False, None, False))
         return self._context.call(Tell(self.name, encode(message)))
 
-    def _ask(self, message: object, timeout: float | None, blocks_hook: bool) -> Future[bytes]:
+    def _ask(self, message: object, timeout: float | None, blocks_hook: bool, key: str | None) -> Future[bytes]:
         if timeout is not DEFAULT_TIMEOUT:
             timeout = _checked(timeout)
+        if key is not None:
+            key = checks.name("key", key)
+            return self._context.call(SendOnce(self.name, encode(message), None, key, True, timeout, blocks_hook))
         return self._context.call(Ask(self.name, encode(message), timeout, blocks_hook))
 
     def _count_workers(self) -> Future[bytes]:
@@ -151,16 +171,22 @@ class AsyncRef:
     def __init__(self, ref: Ref) -> None:
         self._ref = ref
 
-    async def tell(self, message: object) -> None:
-        await asyncio.wrap_future(self._ref._tell(message))
+    async def tell(self, message: object, *, key: str | None = None) -> None:
+        await asyncio.wrap_future(self._ref._tell(message, key))
 
     @overload
-    async def ask(self, message: object, *, timeout: float | None = ..., reply: type[T]) -> T: ...
+    async def ask(
+        self, message: object, *, timeout: float | None = ..., key: str | None = ..., reply: type[T]
+    ) -> T: ...
     @overload
-    async def ask(self, message: object, *, timeout: float | None = ..., reply: Any = ...) -> Any: ...
-    async def ask(self, message: object, *, timeout: float | None = DEFAULT_TIMEOUT, reply: Any = Any) -> Any:
+    async def ask(
+        self, message: object, *, timeout: float | None = ..., key: str | None = ..., reply: Any = ...
+    ) -> Any: ...
+    async def ask(
+        self, message: object, *, timeout: float | None = DEFAULT_TIMEOUT, key: str | None = None, reply: Any = Any
+    ) -> Any:
         decoder = decoder_for(reply)
-        answer = self._ref._ask(message, timeout, hook_awaits())
+        answer = self._ref._ask(message, timeout, hook_awaits(), key)
         del message
         return decode(decoder, await asyncio.wrap_future(answer), "the reply")
 

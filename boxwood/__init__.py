@@ -40,7 +40,7 @@ if TYPE_CHECKING:
     from boxwood.actors.snapshot import Snapshot
     from boxwood.actors.watch import Watch
     from boxwood.supervisors.connect.connection import Connection, connect
-    from boxwood.supervisors.declarations import Backoff, Child, Pool, Supervisor
+    from boxwood.supervisors.declarations import Backoff, Child, Keyed, Pool, Supervisor
     from boxwood.supervisors.system.sandbox import sandbox
     from boxwood.supervisors.system.snapshots import Snapshots
     from boxwood.supervisors.system.system import System, start
@@ -68,6 +68,7 @@ __all__ = [
     "GaveUp",
     "Image",
     "JsonFormatter",
+    "Keyed",
     "Machine",
     "MailboxFull",
     "Message",
@@ -118,7 +119,7 @@ _NAMES_BY_MODULE = {
     "actors.snapshot": "Snapshot",
     "actors.watch": "Watch",
     "supervisors.connect.connection": "Connection connect",
-    "supervisors.declarations": "Backoff Child Pool Supervisor",
+    "supervisors.declarations": "Backoff Child Keyed Pool Supervisor",
     "supervisors.system.sandbox": "sandbox",
     "supervisors.system.snapshots": "Snapshots",
     "supervisors.system.system": "System start",

@@ -5,16 +5,18 @@ from collections.abc import Iterator
 from boxwood.actors.actor import Box
 from boxwood.actors.allow import ANY_ORDINARY, ONLY_REPLY, Allow
 from boxwood.actors.host.mail.address import Address
-from boxwood.supervisors.declarations import Child, Declaration, Pool, Supervisor, member_names
+from boxwood.supervisors.declarations import Child, Declaration, Keyed, Pool, Supervisor, member_names
 
-_MAX_WAITING_COMMANDS = 100_000
+MAX_WAITING_COMMANDS = 100_000
 
 
 def address_for(declaration: Declaration, parent: Address | None) -> Address:
     """A new address, with those of all that is declared below it."""
     if isinstance(declaration, Supervisor):
-        address = Address(declaration.name, "supervisor", _MAX_WAITING_COMMANDS, parent)
+        address = Address(declaration.name, "supervisor", MAX_WAITING_COMMANDS, parent)
         address.members = [address_for(child, address) for child in declaration.children]
+    elif isinstance(declaration, Keyed):
+        address = Address(declaration.name, "keyed", MAX_WAITING_COMMANDS, parent)
     elif isinstance(declaration, Pool):
         address = Address(declaration.name, "pool", declaration.mailbox_size, parent)
         address.members = [

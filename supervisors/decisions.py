@@ -13,6 +13,8 @@ IS_STOPPING = Decision("none", "is stopping, and does not restart it")
 CANNOT_START = Decision("none", "cannot start without it, and fails in turn")
 REPLACES = Decision("restart", "was replacing it, and restarts it now at no cost to its budget")
 RESTARTS_FOR_MAIL = Decision("restart", "is stopping it, but first restarts it for the mail that is left")
+LETS_KEY_SLEEP = Decision("none", "lets it sleep until it has mail, at no cost to any budget")
+GIVES_UP_ON_KEY = Decision("none", "lets it sleep, and answers all who wait for it with StartFailed")
 START_FAILED = Decision("none", "does not try again: whoever started it gets StartFailed")
 
 

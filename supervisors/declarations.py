@@ -18,9 +18,11 @@ from boxwood.actors.message import encode
 Restart = Literal["permanent", "transient", "temporary"]
 Strategy = Literal["one_for_one", "one_for_all", "rest_for_one"]
 AutoShutdown = Literal["never", "any_significant", "all_significant"]
+Keep = Literal["checkpoint", "machine"]
 
 MAX_POOL_SIZE = 10_000
 MAX_CONCURRENCY = 1_000
+MAX_ACTIVE = 10_000
 
 
 @dataclass(frozen=True)
@@ -54,6 +56,7 @@ class WorkerDeclaration:
     redeliver: int = 0
     allow: Allow | None = None
     concurrency: int = 1
+    durable: bool = False
 
     def __post_init__(self) -> None:
         _check_name(self.name)
@@ -82,11 +85,32 @@ class WorkerDeclaration:
         checks.count("concurrency", self.concurrency, minimum=1, maximum=MAX_CONCURRENCY)
         if self.concurrency > 1 and not issubclass(self.cls, Actor):
             raise ValueError("a pykka actor handles one message at a time, so concurrency must be 1")
+        self._check_durable()
         self._check_arguments()
         if issubclass(self.cls, Box):
             self._check_box(self.cls)
         elif given := [option for option in ("machine", "allow") if getattr(self, option) is not None]:
             raise TypeError(f"{given[0]} is for a Box, and {self.cls.__name__} runs on the host")
+
+    def _check_durable(self) -> None:
+        checks.instance("durable", self.durable, bool)
+        if self.durable and self.concurrency > 1:
+            raise ValueError(
+                "durable=True needs concurrency=1: handlers that run side by side share the actor's state, "
+                "so the effects of one message could not be committed alone. Use a Pool or Keyed"
+            )
+        if self.durable and self.restart == "temporary":
+            raise ValueError(
+                "durable=True needs restart='permanent' or 'transient': "
+                "a temporary child leaves the tree when it ends, and its stored mail would have no reader"
+            )
+        if self.durable and not issubclass(self.cls, Actor):
+            raise ValueError("durable=True is not for a pykka actor, whose own ActorRef sends what cannot be stored")
+
+    def _check_no_ports(self, sharers: str) -> None:
+        machine = self.machine or getattr(self.cls, "machine", None)
+        if isinstance(machine, Machine) and machine.network and machine.network.ports:
+            raise ValueError(f"{sharers} cannot all publish the ports {machine.network.ports}")
 
     def _check_arguments(self) -> None:
         init = self.cls.__init__  # type: ignore[misc]
@@ -130,11 +154,39 @@ class Pool(WorkerDeclaration):
         super()._check()
         checks.count("size", self.size, minimum=1, maximum=MAX_POOL_SIZE)
         checks.name("a member's name", member_names(self)[-1])
-        machine = self.machine or getattr(self.cls, "machine", None)
-        if self.size > 1 and isinstance(machine, Machine) and machine.network and machine.network.ports:
-            raise ValueError(f"its {self.size} members cannot all publish the ports {machine.network.ports}")
+        if self.size > 1:
+            self._check_no_ports(f"its {self.size} members")
         if self.max_messages is not None:
             checks.count("max_messages", self.max_messages, minimum=1)
+
+
+@dataclass(frozen=True, eq=False)
+class Keyed(Child):
+    """An actor for each key, named `NAME/KEY`. docs/durable.md explains each option.
+
+    It starts at its first message, and sleeps after `idle` seconds, or to stay within `max_active`.
+    """
+
+    _: KW_ONLY
+    idle: float = 60
+    max_active: int = 100
+    keep: Keep = "checkpoint"
+
+    def _check(self) -> None:
+        super()._check()
+        if "/" in self.name:
+            raise ValueError("its name cannot contain '/', which sets it apart from a key")
+        checks.name("the name of a key", f"{self.name}/1")
+        checks.seconds("idle", self.idle, zero_ok=True)
+        checks.count("max_active", self.max_active, minimum=1, maximum=MAX_ACTIVE)
+        checks.choice("keep", self.keep, Keep)
+        if not issubclass(self.cls, Actor):
+            raise ValueError("a pykka actor has no checkpoint, so it would lose its state whenever it slept")
+        if self.keep == "machine" and not issubclass(self.cls, Box):
+            raise ValueError(f"keep='machine' is for a Box, and {self.cls.__name__} runs on the host")
+        if self.significant:
+            raise ValueError("it cannot be significant: a key that ends goes to sleep, so it never finishes")
+        self._check_no_ports("its keys")
 
 
 @dataclass(frozen=True, eq=False)
@@ -172,11 +224,15 @@ class Supervisor:
                 if name in seen:
                     raise ValueError(f"the name {name!r} is used twice; names are unique in the whole tree")
                 seen.add(name)
+            keyed = {each.name for each in walk(self) if isinstance(each, Keyed)}
+            for name in seen if keyed else ():
+                if "/" in name and (head := name.partition("/")[0]) in keyed:
+                    raise ValueError(f"the name {name!r} is that of a key of {head}")
         except (TypeError, ValueError) as error:
             raise type(error)(f"Supervisor {self.name!r}: {error}") from None
 
 
-Declaration = Child | Pool | Supervisor
+Declaration = Child | Pool | Keyed | Supervisor
 
 
 def check_fits(child: object, parent: Supervisor) -> None:
@@ -191,6 +247,15 @@ def check_fits(child: object, parent: Supervisor) -> None:
 
 def is_significant(declaration: Declaration) -> bool:
     return not isinstance(declaration, Supervisor) and declaration.significant
+
+
+def keeps_state(declaration: Declaration) -> bool:
+    """Does it need the tree's own store, which one program owns at a time?"""
+    return isinstance(declaration, Keyed) or (not isinstance(declaration, Supervisor) and declaration.durable)
+
+
+def keeps_machines(declaration: Declaration) -> bool:
+    return isinstance(declaration, Keyed) and declaration.keep == "machine"
 
 
 def member_names(pool: Pool) -> list[str]:

@@ -10,8 +10,8 @@ from boxwood.actors import checks
 from boxwood.actors.box_ref import BoxRef
 from boxwood.actors.errors import NoSuchActor
 from boxwood.actors.host.cells.host_context import HostContext
-from boxwood.actors.host.mail.mailbox import Letter
 from boxwood.actors.host.mail.router import Router
+from boxwood.supervisors import commands
 from boxwood.supervisors.declarations import Declaration
 from boxwood.supervisors.parent_cell import WorkerFactory
 from boxwood.supervisors.status import Status
@@ -68,7 +68,7 @@ class SupervisorHandle:
         self._command(lambda cell: cell.restart_child(name))
 
     def delete_child(self, name: str) -> None:
-        """Remove a stopped child, and its checkpoint."""
+        """Remove a stopped child, and all that is stored of it."""
         checks.name("name", name)
         self._command(lambda cell: cell.delete_child(name))
 
@@ -77,12 +77,12 @@ class SupervisorHandle:
         return self._command(SupervisorCell.children)
 
     def _command(self, command: Callable[[SupervisorCell], Future[T]]) -> T:
-        router, answer = self._runtime.router, Future[T]()
+        router = self._runtime.router
         self._runtime.context.check_alive()
         address = router.find(self.name)
         if address.kind != "supervisor":
             raise NoSuchActor(f"{self.name} is no longer a supervisor")
-        router.send(address, Letter(command, answer=answer))
+        answer = commands.give(router, address, command)
         try:
             return answer.result()
         finally:

@@ -21,7 +21,7 @@ from boxwood.actors.host.reporting.journal import with_details
 from boxwood.actors.host.reporting.report import Decision, traceback_and_output
 from boxwood.supervisors import decisions, policy
 from boxwood.supervisors.addresses import subtree
-from boxwood.supervisors.declarations import Child, Declaration, Pool, Restart, Strategy
+from boxwood.supervisors.declarations import Child, Declaration, Keyed, Pool, Restart, Strategy
 from boxwood.supervisors.procedures import Procedure, Procedures
 from boxwood.transport.exit import Exit
 
@@ -40,6 +40,11 @@ class WorkerFactory(Protocol):
     def is_prepared(self, declaration: Declaration) -> bool: ...
 
     def worker(self, declaration: Child | Pool, address: Address) -> Worker: ...
+
+    def keyed(self, declaration: Keyed, address: Address) -> Cell: ...
+
+    def furnish(self, declaration: Declaration, address: Address) -> None:
+        """Connect the new addresses of a prepared declaration to what is stored for them."""
 
 
 @dataclass(eq=False)

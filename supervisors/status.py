@@ -16,10 +16,10 @@ State = Literal["starting", "running", "restarting", "stopping", "stopped"]
 @dataclass(frozen=True)
 class Status:
     name: str
-    #: "actor", "box", "pool" or "supervisor".
+    #: "actor", "box", "pool", "keyed" or "supervisor".
     kind: str
     state: State
-    #: The supervisor or pool above it. None for the root and the broker.
+    #: The supervisor, pool or `Keyed` above it. None for the root and the broker.
     parent: str | None
     restarts: int
     #: Messages waiting in its mailbox.

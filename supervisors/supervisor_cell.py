@@ -2,9 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable
+from collections.abc import Iterable
 from concurrent.futures import Future
-from typing import Any
 
 from boxwood.actors import futures
 from boxwood.actors.errors import AlreadyStarted, NoSuchActor
@@ -12,7 +11,8 @@ from boxwood.actors.host.cells.cell import Cell
 from boxwood.actors.host.mail.address import Address
 from boxwood.supervisors import decisions, policy
 from boxwood.supervisors.addresses import address_for, subtree
-from boxwood.supervisors.declarations import Child, Declaration, Pool, Supervisor, check_fits, is_significant
+from boxwood.supervisors.commands import Commands
+from boxwood.supervisors.declarations import Child, Declaration, Keyed, Pool, Supervisor, check_fits, is_significant
 from boxwood.supervisors.parent_cell import Slot, WorkerFactory
 from boxwood.supervisors.pool_cell import PoolCell
 from boxwood.supervisors.procedures import Procedure
@@ -22,8 +22,6 @@ from boxwood.transport.exit import Exit
 
 
 class SupervisorCell(RestartingCell):
-    """Commands come through its mailbox, so that one given during its restart waits for it."""
-
     def __init__(self, cell_factory: WorkerFactory, declaration: Supervisor, address: Address) -> None:
         super().__init__(
             cell_factory,
@@ -35,6 +33,7 @@ class SupervisorCell(RestartingCell):
             declaration.backoff,
         )
         self._declaration = declaration
+        self._commands = Commands(self)
 
     def make_cell(self, slot: Slot) -> Cell:
         match slot.declaration:
@@ -42,6 +41,8 @@ class SupervisorCell(RestartingCell):
                 return SupervisorCell(self.cell_factory, slot.declaration, slot.address)
             case Pool():
                 return PoolCell(self.cell_factory, slot.declaration, slot.address)
+            case Keyed():
+                return self.cell_factory.keyed(slot.declaration, slot.address)
             case Child():
                 return self.cell_factory.worker(slot.declaration, slot.address)
 
@@ -61,10 +62,10 @@ class SupervisorCell(RestartingCell):
 
     def on_start(self) -> None:
         super().on_start()
-        self._obey()
+        self._commands.obey()
 
     def release(self, exit: Exit) -> None:
-        self.address.mailbox.leave(self._wake)
+        self._commands.close()
         super().release(exit)
 
     def children(self) -> Future[list[Status]]:
@@ -99,29 +100,6 @@ class SupervisorCell(RestartingCell):
     def delete_child(self, name: str) -> Future[None]:
         return self.procedures.run(self.lane(name), self._delete_child(name))
 
-    def _wake(self) -> None:
-        self.post(self._obey)
-
-    def _obey(self) -> None:
-        while self.outcome is None and (letter := self.address.mailbox.take(self._wake)):
-            self.address.mailbox.settle(letter)
-            assert callable(letter.delivery)
-            assert letter.answer is not None
-            if not letter.answer.cancelled():
-                self._carry_out(letter.delivery, letter.answer)
-
-    def _carry_out(self, command: Callable[[SupervisorCell], Future[Any]], answer: Future[Any]) -> None:
-        try:
-            job = command(self)
-        except (TypeError, ValueError) as error:
-            futures.fail(answer, error)
-        except BaseException as error:
-            futures.fail(answer, NoSuchActor(f"{self.address.name} has failed: {error!r}"))
-            raise
-        else:
-            answer.add_done_callback(lambda done: done.cancelled() and job.cancel())
-            futures.forward(job, answer, lambda value: value)
-
     def _start_child(self, child: Declaration, exist_ok: bool) -> Procedure[bool]:
         if existing := self.slots.get(child.name):
             stopped = existing.address.mailbox.closed
@@ -135,6 +113,7 @@ class SupervisorCell(RestartingCell):
         self.router.check_free(subtree(address))
         if not self.cell_factory.is_prepared(child):
             return False
+        self.cell_factory.furnish(child, address)
         yield from self._add(child, address)
         return True
 
@@ -164,7 +143,8 @@ class SupervisorCell(RestartingCell):
     def _delete_child(self, name: str) -> Procedure[None]:
         slot = self._stopped_slot(name)
         deleted = [
-            self.router.checkpoints.delete(address.name, fork=address.is_fork) for address in subtree(slot.address)
+            (address.store or self.router.checkpoints).delete(address.name, fork=address.is_fork)
+            for address in subtree(slot.address)
         ]
         yield futures.all_of(deleted)
         for each in deleted:

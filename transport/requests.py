@@ -44,6 +44,20 @@ class AskMethod(Frame):
     cancellable: bool
 
 
+class SendOnce(Frame):
+    """A tell, an ask or a method's call that a durable actor handles once, however often it comes with this `key`."""
+
+    level = 3
+
+    to: Name
+    payload: Payload
+    method: Name | None
+    key: Name
+    asks: bool
+    timeout: Seconds | None
+    blocks_hook: bool
+
+
 class OpenStream(Frame):
     """Send a message whose items are to be read under `handle`. With no `method`, it goes to `on_receive`."""
 
@@ -141,6 +155,7 @@ Request = (
     | Ask
     | TellMethod
     | AskMethod
+    | SendOnce
     | OpenStream
     | ReadStream
     | CloseStream

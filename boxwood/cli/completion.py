@@ -24,11 +24,15 @@ def systems(incomplete: str) -> list[str]:
 
 
 def names(context: typer.Context, incomplete: str) -> list[str]:
-    return _of_kinds(context, incomplete, "actor", "box", "pool", "supervisor")
+    return _of_kinds(context, incomplete, "actor", "box", "pool", "keyed", "supervisor")
 
 
 def recipients(context: typer.Context, incomplete: str) -> list[str]:
     return _of_kinds(context, incomplete, "actor", "box", "pool")
+
+
+def keyed(context: typer.Context, incomplete: str) -> list[str]:
+    return _of_kinds(context, incomplete, "keyed")
 
 
 def boxes(context: typer.Context, incomplete: str) -> list[str]:

@@ -12,7 +12,9 @@ from boxwood.transport.text import printable
 
 Row = dict[str, Any]
 
-_NUMERIC = ("RESTARTS", "QUEUED", "HANDLED", "UP", "CPU", "MEMORY", "PID")
+_NUMERIC = ("RESTARTS", "QUEUED", "STORED", "OLDEST", "DEAD", "HANDLED", "UP", "CPU", "MEMORY", "PID")
+#: Columns that are shown only for a tree with durable actors or keys.
+STORED_TITLES = ("STORED", "OLDEST", "DEAD", "KEYS")
 
 
 def as_json(value: Any) -> str:
@@ -28,6 +30,7 @@ def ps(rows: list[Row]) -> str:
         "STATE": [row["state"] for row in rows],
         "RESTARTS": [str(row["restarts"]) for row in rows],
         "QUEUED": [count(row, "queued") for row in rows],
+        **{title: [cells.get(title, "") for cells in map(stored_cells, rows)] for title in STORED_TITLES},
         "HANDLED": [count(row, "handled") for row in rows],
         "UP": [duration(row["uptime_seconds"]) for row in rows],
         "CPU": ["" if row["cpu_seconds"] is None else f"{row['cpu_seconds']:.1f}s" for row in rows],
@@ -39,6 +42,17 @@ def ps(rows: list[Row]) -> str:
     return table({title: cells for title, cells in columns.items() if any(cells)})
 
 
+def stored_cells(row: Row) -> dict[str, str]:
+    if "stored" not in row:
+        return {}
+    return {
+        "STORED": str(row["stored"]),
+        "OLDEST": duration(row["stored_age_seconds"]),
+        "DEAD": str(row["stored_dead_letters"] or ""),
+        "KEYS": f"{row['keys_awake']} awake, {row['keys_asleep']} asleep" if "keys_awake" in row else "",
+    }
+
+
 def tree(rows: list[Row]) -> str:
     def remarks(row: Row) -> Iterable[str]:
         if row["node"]:
@@ -47,6 +61,8 @@ def tree(rows: list[Row]) -> str:
             yield f"{row['restarts']} restart{'s' * (row['restarts'] != 1)}"
         if row["queued"]:
             yield f"{row['queued']} queued"
+        if keys := stored_cells(row).get("KEYS"):
+            yield keys
         if row["exit"]:
             yield f"last exit: {row['exit']['cause']}"
 
@@ -57,6 +73,22 @@ def tree(rows: list[Row]) -> str:
         "": [", ".join(remarks(row)) for row in rows],
     }
     return table(columns).partition("\n")[2]
+
+
+def keys(found: list[Row]) -> str:
+    states = ["awake" if each["awake"] else "asleep" for each in found]
+    return table({"KEY": [each["key"] for each in found], "STATE": states}) if found else "there are no keys"
+
+
+def dead_letters(found: list[Row]) -> str:
+    columns = {
+        "ID": [str(each["id"]) for each in found],
+        "TO": [each["name"] for each in found],
+        "AGE": [duration(max(0, time.time() - each["time"])) for each in found],
+        "MESSAGE": [" ".join(filter(None, [each["method"] or each["topic"], each["message"]])) for each in found],
+        "REASON": [each["reason"] for each in found],
+    }
+    return table(columns) if found else "there are no stored dead letters"
 
 
 def nested(rows: list[Row]) -> list[Row]:

@@ -185,6 +185,35 @@ def restart(name: _Name, system: SystemOption = None) -> None:
 
 
 @app.command()
+def keys(
+    name: Annotated[str, typer.Argument(help="The name of a Keyed.", autocompletion=completion.keyed)],
+    sleep: Annotated[list[str] | None, typer.Option(metavar="KEY", help="Put this key to sleep.")] = None,
+    delete: Annotated[
+        list[str] | None, typer.Option(metavar="KEY", help="Delete this key, and all that is stored of it.")
+    ] = None,
+    system: SystemOption = None,
+    json: _Json = False,
+) -> None:
+    """List the keys of a Keyed, put some to sleep, or delete some."""
+    found = list(_chosen(system).stream(protocol.Keys(name, sleep or [], delete or [])))
+    if not (sleep or delete):
+        _show(listing.as_json(found) if json else listing.keys(found))
+
+
+@app.command()
+def dead_letters(
+    resend: Annotated[list[int] | None, typer.Option(metavar="ID", help="Send this one again.")] = None,
+    delete: Annotated[list[int] | None, typer.Option(metavar="ID", help="Delete this one.")] = None,
+    system: SystemOption = None,
+    json: _Json = False,
+) -> None:
+    """List the messages that durable actors have given up, send some again, or delete some."""
+    found = list(_chosen(system).stream(protocol.DeadLetters(resend or [], delete or [])))
+    if not (resend or delete):
+        _show(listing.as_json(found) if json else listing.dead_letters(found))
+
+
+@app.command()
 def stop(system: SystemOption = None) -> None:
     """Stop a whole system in order, and wait for that."""
     chosen = _chosen(system)

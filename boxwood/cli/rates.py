@@ -10,13 +10,13 @@ def with_rates(rows: list[Row], earlier: list[Row], seconds: float) -> list[Row]
     for row in reversed(rated.values()):  # Children come after their parents.
         if parent := rated.get(row["parent"]):
             for field in ("per_second", "cpu_percent", "memory_bytes"):
-                if row[field] is not None:
+                if row[field] is not None and (field, parent["kind"]) != ("per_second", "keyed"):
                     parent[field] = (parent[field] or 0) + row[field]
     return list(rated.values())
 
 
 def _rates(row: Row, before: Row | None, seconds: float) -> Row:
-    if before is None or row["kind"] not in ("actor", "box"):
+    if before is None or row["kind"] not in ("actor", "box", "keyed"):  # A key may be awake for less than one look.
         return {"per_second": None, "cpu_percent": None}
     # A new incarnation's clock starts wherever its spare machine's stood.
     same = (row["pid"], row["restarts"]) == (before["pid"], before["restarts"])

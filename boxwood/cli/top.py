@@ -31,7 +31,7 @@ _LOG_ENTRIES = 200
 _LOG_LINE_CHARS = 500
 _NAME_CHARS = 48
 _WIDE = 100
-_FIGURES = ("RESTARTS", "QUEUED", "MSG/S", "CPU", "MEMORY", "UP")
+_FIGURES = ("RESTARTS", "QUEUED", "STORED", "OLDEST", "MSG/S", "CPU", "MEMORY", "UP")
 _GREEN, _AMBER, _RED, _GREY = "#7ec98f", "#e5b567", "#f07178", "#8a929c"
 _STATES = {"running": _GREEN, "stopped": _GREY}
 _LOG_STYLES = {"output": "", "info": _GREEN}
@@ -46,6 +46,8 @@ class _Confirm(ModalScreen[bool]):
 
     def compose(self) -> ComposeResult:
         cost = {"actor": "It loses its state.", "box": "It loses its memory and its files."}
+        if "stored" in self._row:
+            cost = dict.fromkeys(cost, "It keeps only what is stored.")
         yield Static(
             Text.assemble(
                 (f"Restart {one_line(self._row['name'])}?", "bold"),
@@ -182,6 +184,10 @@ class Top(App[None]):
     def _show_tree(self, rows: list[Row]) -> None:
         table, with_nodes = self._table, any(row["node"] for row in rows)
         hidden = set() if with_nodes else {"NODE"}
+        if any("stored" in row for row in rows):
+            hidden |= {"RESTARTS", "KIND"} if self.size.width < _WIDE else set()
+        else:
+            hidden |= {"STORED", "OLDEST"}
         if self.size.width < _WIDE:
             hidden |= {"UP", "LAST EXIT", "KIND"} if with_nodes else {"UP", "LAST EXIT"}
         self._rows = {row["name"]: row for row in rows}
@@ -213,7 +219,7 @@ def _shape(cells: dict[str, dict[str, Text]]) -> tuple[list[str], list[str]]:
 
 
 def _cells(row: Row, branch: str) -> dict[str, Text]:
-    is_parent = row["kind"] in ("supervisor", "pool")
+    is_parent = row["kind"] in ("supervisor", "pool", "keyed")
 
     def figure(text: str, style: str = "") -> Text:
         return Text(text, style or (_GREY if is_parent or text in ("0", "0%") else ""), justify="right")
@@ -226,6 +232,7 @@ def _cells(row: Row, branch: str) -> dict[str, Text]:
         "STATE": Text(row["state"], _STATES.get(row["state"], _AMBER)),
         "RESTARTS": figure(str(row["restarts"]), _AMBER if row["restarts"] else ""),
         "QUEUED": figure(listing.count(row, "queued"), _AMBER if row["queued"] else ""),
+        **{title: figure(listing.stored_cells(row).get(title, "")) for title in ("STORED", "OLDEST")},
         "MSG/S": figure("" if rate is None else f"{rate:.1f}" if 0 < rate < 10 else f"{rate:,.0f}"),
         "CPU": figure("" if row["cpu_percent"] is None else f"{row['cpu_percent']:.0f}%"),
         "MEMORY": figure(listing.memory(row["memory_bytes"])),
@@ -239,6 +246,9 @@ def _totals(rows: list[Row]) -> Text:
     workers = [row for row in rows if row["kind"] in ("actor", "box") and row["parent"]]
     states = Counter(row["state"] for row in workers)
     parts = [Text(f"{count} {state}", _STATES.get(state, _AMBER)) for state, count in sorted(states.items())]
+    if keyed := [row for row in rows if "keys_awake" in row]:
+        awake, asleep = (sum(row[field] for row in keyed) for field in ("keys_awake", "keys_asleep"))
+        parts.append(Text(f"keys: {awake} awake, {asleep} asleep", _GREY))
     crashes, dead = (sum(row[field] for row in rows) for field in ("crashes", "dead_letters"))
     parts.append(Text(f"{crashes} crash{'es' * (crashes != 1)}", _RED if crashes else _GREY))
     parts.append(Text(f"{dead} dead letter{'s' * (dead != 1)}", _AMBER if dead else _GREY))

@@ -25,6 +25,8 @@ from boxwood.machines.subprocesses import tools
 _PACKAGE = Path(__file__).parents[2]
 # All of these go into a guest, except for the folders in them that are named `host`.
 _RUNTIME_FOLDERS = ("actors", "agents", "guest", "supervisors", "transport")
+# Left out, like every folder named "host". A guest keeps the rest in its memory.
+_FOR_THE_HOST = {f"supervisors/{name}" for name in ("control", "declaring", "durable", "keyed", "observing")}
 _DRIVERS = ("virtio_mmio", "virtio_blk", "virtio_console", "ext4", "fuse")
 
 
@@ -83,7 +85,8 @@ def msgspec_wheel(workspace: Workspace, python: Python) -> Path:
 def runtime_files(python: Python) -> dict[str, bytes]:
     paths = [*_PACKAGE.glob("*.py"), *(path for name in _RUNTIME_FOLDERS for path in (_PACKAGE / name).rglob("*.py"))]
     names = sorted(path.relative_to(_PACKAGE) for path in paths)
-    files = {f"runtime/boxwood/{name}": (_PACKAGE / name).read_bytes() for name in names if "host" not in name.parts}
+    names = [name for name in names if "host" not in name.parts and str(name.parent) not in _FOR_THE_HOST]
+    files = {f"runtime/boxwood/{name}": (_PACKAGE / name).read_bytes() for name in names}
     if python.defaults:
         files["runtime/image-defaults.json"] = msgspec.json.encode(python.defaults)
     return files | {

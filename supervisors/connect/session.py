@@ -93,7 +93,7 @@ class _Session:
                     answer.cancel()
                 return futures.resolved(b"yes" if withdrawn else b"")
             case wire.AwaitRoom(call):
-                return futures.all_of([self._context.acceptance(self._open.get(call, ACCEPTED))])
+                return futures.all_of([self._context.receipt(self._open.get(call, ACCEPTED))])
             case wire.End(name, kill):
                 return self._context.end(name, kill=kill)
             case wire.Listen(handle, pattern):

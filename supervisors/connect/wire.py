@@ -5,7 +5,7 @@ from boxwood.transport.framing import Frame
 from boxwood.transport.requests import Name, Request, Withdraw
 
 #: Both ends must have the same. It goes up when a frame is added or changed.
-VERSION = 1
+VERSION = 2
 
 
 class AwaitRoom(Frame):

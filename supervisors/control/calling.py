@@ -1,5 +1,7 @@
 """Carries out a client's `call`: a message or a method, whose items go to the client as they come."""
 
+import inspect
+from concurrent.futures import Future
 from typing import Any
 
 import msgspec
@@ -12,18 +14,25 @@ from boxwood.actors.host.mail.router import Router
 from boxwood.actors.message import decode, decoder_for, encode
 from boxwood.supervisors.control import protocol
 from boxwood.supervisors.control.peer import Peer
-from boxwood.transport.requests import OpenStream, ReadStream
+from boxwood.transport.requests import AskMethod, OpenStream, ReadStream
 
 _HANDLE = 0
 
 
 def relay(router: Router, request: protocol.Call, cls: type | None, peer: Peer) -> bool:
-    """False if nothing was done, because a plain message went to a box that is too old to serve streams."""
+    """False if nothing was done, because a plain message is better sent as an ask.
+
+    A box may be too old to serve streams. And a stream's items do not wait for a durable actor's commit.
+    """
     name, method, timeout = request.name, request.method, request.timeout
     if timeout is not None:
         checks.seconds("timeout", timeout, zero_ok=True)
     payload = encode(request.message) if method is None else _arguments(cls, method, request.message)
     context, has_begun = HostContext(router), False
+    if router.find(name).mailbox.is_durable and not _streams(cls, method):
+        if method is not None:
+            _ask_method(context.call(AskMethod(name, payload, timeout, False, method, False)), peer)
+        return method is not None
     try:
         context.call(OpenStream(name, payload, method, _HANDLE))
         while True:
@@ -46,6 +55,22 @@ def relay(router: Router, request: protocol.Call, cls: type | None, peer: Peer) 
         return False
     finally:
         context.streams.close_all()
+
+
+def _streams(cls: type | None, method: str | None) -> bool:
+    if cls is None:
+        return False
+    if method is not None:
+        return method in methods_of(cls) and methods_of(cls)[method].streams
+    hook = inspect.unwrap(cls.on_receive)  # type: ignore[attr-defined]
+    return inspect.isgeneratorfunction(hook) or inspect.isasyncgenfunction(hook)
+
+
+def _ask_method(answer: Future[bytes], peer: Peer) -> None:
+    try:
+        peer.give(decode(decoder_for(Any), peer.wait_for(answer), "the reply"))
+    finally:
+        answer.cancel()
 
 
 def _arguments(cls: type | None, method: str, given: Any) -> bytes:

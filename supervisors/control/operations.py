@@ -30,7 +30,9 @@ class Operations:
         top: TopCell,
         serve_connection: Callable[[protocol.Connect, Peer], None],
         class_of: Callable[[Address], type | None],
+        manage_state: Callable[[protocol.Keys | protocol.DeadLetters, Peer], None],
     ) -> None:
+        self._manage_state = manage_state
         self._serve_connection = serve_connection
         self._class_of = class_of
         self._runtime = runtime
@@ -64,6 +66,8 @@ class Operations:
                 self._top.stop_tree()
                 while not peer.tree_ended.wait(GLANCE_SECONDS):
                     peer.pause(0)
+            case protocol.Keys() | protocol.DeadLetters():
+                self._manage_state(request, peer)
             case protocol.Exec():
                 self._exec(request, peer)
             case protocol.Resize() | protocol.Kill():
@@ -126,6 +130,8 @@ class Operations:
             raise BoxwoodError("the system is stopping")
         if address.kind == "supervisor" and address.parent.name == TOP:
             raise BoxwoodError(f"{name} is the root, which has no supervisor to restart it; restart its children")
+        if address.is_key and cell is None:
+            raise BoxwoodError(f"{name} is asleep, so there is nothing to restart")
         if address.mailbox.closed:
             if address.parent.kind != "supervisor" or self._router.addresses.get(name) is not address:
                 raise NoSuchActor(f"{name} has finished, and no supervisor holds a place for it")

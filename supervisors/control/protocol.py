@@ -104,6 +104,21 @@ class Stop(_Request):
     """Done when nothing of the tree is left."""
 
 
+class Keys(_Request):
+    """A `data` for each key of a `Keyed`. With `sleep` or `delete` it does that to those keys, and gives none."""
+
+    name: str
+    sleep: list[str] = []
+    delete: list[str] = []
+
+
+class DeadLetters(_Request, tag="dead_letters"):
+    """A `data` for each stored dead letter. With `resend` or `delete` it does that to those ids, and gives none."""
+
+    resend: list[int] = []
+    delete: list[int] = []
+
+
 class Exec(_Request):
     """A `data` of null that carries the command's three streams as descriptors, and then one with how it ended.
 
@@ -129,7 +144,23 @@ class Kill(_Request):
     pass
 
 
-Request = Status | Logs | Crash | Ask | Call | Connect | Publish | Events | Restart | Stop | Exec | Resize | Kill
+Request = (
+    Status
+    | Logs
+    | Crash
+    | Ask
+    | Call
+    | Connect
+    | Publish
+    | Events
+    | Restart
+    | Stop
+    | Keys
+    | DeadLetters
+    | Exec
+    | Resize
+    | Kill
+)
 
 
 def user_of_peer(connection: socket.socket) -> int:

@@ -24,21 +24,22 @@ def of(router: Router, *, with_usage: bool) -> list[dict[str, Any]]:
     rows, unvisited = [], [each for top in children[None] for each in children[top]]
     while unvisited:
         address = unvisited.pop()
-        rows.append(_row(address, usages.get(address.name), secrecy))
+        rows.append(_row(address, children[address], usages.get(address.name), secrecy))
         unvisited += reversed(children[address])
     return rows
 
 
-def _row(address: Address, used: usage.Usage | None, secrecy: Secrecy) -> dict[str, Any]:
+def _row(address: Address, members: list[Address], used: usage.Usage | None, secrecy: Secrecy) -> dict[str, Any]:
     status, cell = status_of(address), address.cell
     started_at = cell.started_at if cell and not cell.exit else None
     exit = status.exit
-    return vars(status) | {
+    row = vars(status) | {
         "exit": exit
         and {"cause": exit.cause, "code": exit.code, "error": exit.error and secrecy.cut(exit.error, _ERROR_CHARS)},
-        "handled": sum(each.handled for each in list(address.members)) if address.kind == "pool" else address.handled,
+        "handled": address.handled + sum(each.handled for each in members if address.kind in ("pool", "keyed")),
         "crashes": sum(address.crashes.copy().values()),
         "uptime_seconds": started_at and round(time.monotonic() - started_at, 3),
         "cpu_seconds": used and round(used.cpu_seconds, 3),
         "memory_bytes": used and used.memory_bytes,
     }
+    return row | address.store.figures(address) if address.store else row

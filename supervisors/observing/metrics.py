@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import re
+from collections import Counter as Tally
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import TYPE_CHECKING, get_args
@@ -18,6 +19,13 @@ if TYPE_CHECKING:
     from prometheus_client import Metric
 
 _ENDPOINT = re.compile(r"(?:(?:\[(?P<v6>[0-9a-fA-F:.]+)\]|(?P<host>[\w.-]+)):)?(?P<port>[0-9]{1,5})")
+_STORED = {
+    "stored": ("boxwood_stored_messages", "Messages on disk that have not settled."),
+    "stored_age_seconds": ("boxwood_stored_message_age_seconds", "How long the oldest of those has been there."),
+    "stored_dead_letters": ("boxwood_stored_dead_letters", "Dead letters on disk."),
+    "keys_awake": ("boxwood_keys_awake", "Keys that are running or starting."),
+    "keys_asleep": ("boxwood_keys_asleep", "Keys that are only on disk."),
+}
 
 
 def endpoint(text: str) -> tuple[str, int]:
@@ -73,22 +81,40 @@ class _Collector:
         cpu = Counter("boxwood_cpu_seconds", "The host's CPU time that this incarnation has used.", labels=who)
         memory = Gauge("boxwood_memory_bytes", "The host's memory that is this box's alone.", labels=who)
 
-        addresses = [each for each in list(self._router.addresses.values()) if each.parent]
+        stored = {field: Gauge(name, text, labels=who) for field, (name, text) in _STORED.items()}
+
+        # Keys come and go without limit, so they are counted under their `Keyed`.
+        everyone = list(self._router.addresses.values())
+        addresses = [each for each in everyone if each.parent and not each.is_key]
         usages = usage.measure(addresses)
         for address in addresses:
             status, labels = status_of(address), [printable(self._tree), printable(address.name), address.kind]
             for each in get_args(State):
                 state.add_metric([*labels, each], each == status.state)
             restarts.add_metric(labels, status.restarts)
-            for cause, count in address.crashes.copy().items():
+            keys = [each for each in everyone if each.parent is address] if address.kind == "keyed" else []
+            counted = [address, *keys]
+            for cause, count in sum((Tally(each.crashes.copy()) for each in counted), Tally[str]()).items():
                 crashes.add_metric([*labels, cause], count)
             if address.kind != "supervisor":
                 queued.add_metric(labels, status.queued)
-                dead.add_metric(labels, status.dead_letters)
-            if address.kind in ("actor", "box"):
-                handled.add_metric(labels, address.handled)
+                dead.add_metric(labels, sum(each.dead_letters for each in counted))
+            if address.kind in ("actor", "box", "keyed"):
+                handled.add_metric(labels, sum(each.handled for each in counted))
+            for field, value in address.store.figures(address).items() if address.store else ():
+                stored[field].add_metric(labels, value or 0)
             if used := usages.get(address.name):
                 cpu.add_metric(labels, used.cpu_seconds)
                 if used.memory_bytes is not None:
                     memory.add_metric(labels, used.memory_bytes)
-        return [state, queued, handled, dead, restarts, crashes, cpu, memory]
+        return [
+            state,
+            queued,
+            handled,
+            dead,
+            restarts,
+            crashes,
+            cpu,
+            memory,
+            *(each for each in stored.values() if each.samples),
+        ]

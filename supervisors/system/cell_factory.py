@@ -8,7 +8,7 @@ import weakref
 from collections import deque
 from concurrent.futures import Future
 from pathlib import Path
-from typing import Literal
+from typing import TYPE_CHECKING, Literal
 
 import msgspec
 import zmq
@@ -18,6 +18,7 @@ from boxwood.actors.errors import NoSuchActor, StartFailed
 from boxwood.actors.host.box.backend import Backend, RunningMachine, Spec, StoredSnapshots, discard
 from boxwood.actors.host.box.copyable_cell import CopyableCell
 from boxwood.actors.host.cells import pykka_child
+from boxwood.actors.host.cells.cell import Cell
 from boxwood.actors.host.cells.thread_cell import ThreadCell
 from boxwood.actors.host.cells.worker import Worker, WorkerOptions
 from boxwood.actors.host.mail.address import Address
@@ -26,18 +27,39 @@ from boxwood.actors.host.reporting.report import ActorInfo
 from boxwood.actors.host.reporting.secrecy import secrets_in
 from boxwood.actors.snapshot import Snapshot
 from boxwood.machines.local_backend import LocalBackend
-from boxwood.supervisors.declarations import Child, Declaration, Pool, Supervisor, walk
+from boxwood.supervisors.declarations import (
+    Child,
+    Declaration,
+    Keyed,
+    Pool,
+    Supervisor,
+    keeps_machines,
+    keeps_state,
+    walk,
+)
 from boxwood.supervisors.system.plans import Plan, Planner, machine_of
 from boxwood.supervisors.system.snapshots import Snapshots
+
+if TYPE_CHECKING:
+    from boxwood.supervisors.system.stored_tree import StoredTree
 
 _REMEMBERED_KINDS = 16
 
 
 class CellFactory:
     def __init__(
-        self, router: Router, isolation: Literal["vm", "process"], state_dir: Path, system: object, cluster: str | None
+        self,
+        router: Router,
+        tree: str,
+        isolation: Literal["vm", "process"],
+        state_dir: Path,
+        system: object,
+        cluster: str | None,
     ) -> None:
         self.router = router
+        self._tree = tree
+        #: Opened for the first declaration that is durable or keyed.
+        self.stored: StoredTree | None = None
         self._planner = Planner(isolation, lambda: self.snapshot_store)
         self._declared: weakref.WeakValueDictionary[str, Child | Pool] = weakref.WeakValueDictionary()
         self._isolation = isolation
@@ -77,6 +99,8 @@ class CellFactory:
         """Do the slow work for every box in it, on the caller's thread and under no start_timeout."""
         if self._cluster is not None:
             self._check_for_cluster(declaration)
+        if any(map(keeps_state, walk(declaration))):
+            self._open_state()
         try:
             plans = {each: self._planner.declared(each) for each in _boxes(declaration) if each not in self._plans}
         except OSError as error:
@@ -85,9 +109,16 @@ class CellFactory:
             machine = machine_of(each)
             self.router.keep_secret([*(secret.value for secret in machine.secrets), *secrets_in(machine.env or {})])
             self.adopt(each, plan)
+            if self.stored and keeps_machines(each):
+                self.stored.machines.attach(self.backend)
 
     def is_prepared(self, declaration: Declaration) -> bool:
-        return all(each in self._plans for each in _boxes(declaration))
+        has_state = self.stored is not None or not any(map(keeps_state, walk(declaration)))
+        return has_state and all(each in self._plans for each in _boxes(declaration))
+
+    def furnish(self, declaration: Declaration, address: Address) -> None:
+        if self.stored:
+            self.stored.furnish(declaration, address)
 
     def renew(self, declaration: Child | Pool, cls: type) -> None:
         """From its next start on it is a `cls`, as the source now stands. Slow, like `prepare`."""
@@ -109,6 +140,8 @@ class CellFactory:
         """Begin all of its machines side by side. Their hooks still run in order."""
         specs = []
         for each in _boxes(declaration):
+            if isinstance(each, Keyed):
+                continue
             spec, count = self._spec_for(each), each.size if isinstance(each, Pool) else 1
             if spec.id is None:
                 self._reserved[each] = [self.backend.launch(spec) for _ in range(count)]
@@ -117,9 +150,14 @@ class CellFactory:
         if specs:
             self.backend.reserve(specs)
 
+    def keyed(self, declaration: Keyed, address: Address) -> Cell:
+        assert self.stored is not None
+        return self.stored.keyed_cell(self, declaration, address)
+
     def worker(self, declaration: Child | Pool, address: Address) -> Worker:
         declaration = self.latest(declaration)
         cls, router = declaration.cls, self.router
+        durable = self.stored if declaration.durable else None
         options = WorkerOptions(
             declaration.start_timeout,
             declaration.shutdown_timeout,
@@ -129,30 +167,35 @@ class CellFactory:
         )
         if issubclass(cls, Box):
             plan, spec, backend = self._plans[declaration], self._spec_for(declaration), self.backend
-            self._declared[address.name] = declaration
+            self._declared[_declared_name(address)] = declaration
             address.profile = ActorInfo(
                 cls.__qualname__, plan.spec.hardware.memory_mib if plan.services else None, plan.sources
             )
+
+            if self.stored and keeps_machines(declaration):
+                return self.stored.machine_cell(declaration, address, options, backend, plan, spec)
 
             def launch() -> Future[RunningMachine]:
                 reserved = self._reserved.get(declaration)
                 return reserved.pop(0) if reserved else backend.launch(spec)
 
-            cell = CopyableCell(router, address, options, launch, plan.actor_start(address.name))
+            box_cell = durable.box_cell if durable else CopyableCell
+            cell = box_cell(router, address, options, launch, plan.actor_start(address.name))
             if spec.id is None and (kind := plan.spec.id):
                 cell.exited.add_done_callback(lambda _: self._used_up.append(kind))
             return cell
         address.profile = ActorInfo(cls.__qualname__)
         if not issubclass(cls, Actor):
             cls = pykka_child.adapt(cls, router, address)
-        return ThreadCell(router, address, options, cls, declaration.args, declaration.kwargs or {}, self._system)
+        thread_cell = durable.thread_cell if durable else ThreadCell
+        return thread_cell(router, address, options, cls, declaration.args, declaration.kwargs or {}, self._system)
 
     def delete_snapshot(self, snapshot: Snapshot) -> None:
         Snapshots(self._state_dir).delete(snapshot)
 
-    def plan_of(self, box: str) -> tuple[Child | Pool, Plan]:
-        if (declaration := self._declared.get(box)) is None:
-            raise NoSuchActor(f"{box} has finished")
+    def plan_of(self, box: Address) -> tuple[Child | Pool, Plan]:
+        if (declaration := self._declared.get(_declared_name(box))) is None:
+            raise NoSuchActor(f"{box.name} has finished")
         return declaration, self._plans[declaration]
 
     def close(self) -> None:
@@ -161,10 +204,20 @@ class CellFactory:
         while self._reserved:
             for launching in self._reserved.popitem()[1]:
                 discard(launching)
+        if self.stored:
+            self.stored.close()
         if self._snapshot_store:
             self._snapshot_store.close()
         if self._backend:
             self._backend.close()
+
+    def _open_state(self) -> None:
+        from boxwood.supervisors.system.stored_tree import StoredTree
+
+        with self._lock:
+            if self._closed:
+                raise StartFailed("the system has stopped")
+            self.stored = self.stored or StoredTree(self.router, self._state_dir, self._tree)
 
     def _spec_for(self, declaration: Child | Pool) -> Spec:
         """A temporary child is never restarted. It earns a spare only once a program starts one after another."""
@@ -191,6 +244,10 @@ class CellFactory:
                     "host. Put the files in its image with Image.copy, or upload them"
                 )
         _ = self.backend  # A wrong address shows now, even if the first box comes later.
+
+
+def _declared_name(address: Address) -> str:
+    return address.parent.name if address.parent and address.is_key else address.name
 
 
 def _boxes(declaration: Declaration) -> list[Child | Pool]:

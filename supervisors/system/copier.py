@@ -14,9 +14,9 @@ from boxwood.actors.host.box.backend import Occupant, Origin, RunningMachine, di
 from boxwood.actors.host.box.box_cell import ActorStart
 from boxwood.actors.host.box.copyable_cell import CopyableCell
 from boxwood.actors.host.mail.address import Address
-from boxwood.actors.host.mail.mailbox import Letter
 from boxwood.actors.host.mail.router import Caller
 from boxwood.actors.snapshot import Snapshot
+from boxwood.supervisors import commands
 from boxwood.supervisors.declarations import Child, Pool, WorkerDeclaration
 from boxwood.supervisors.supervisor_cell import SupervisorCell
 from boxwood.supervisors.system.cell_factory import CellFactory
@@ -127,7 +127,7 @@ class BoxCopier:
         began = clock()
         self._context.guest(self._box.name, timeout)
         self._waited = clock() - began
-        self._declaration, self._plan = self._cell_factory.plan_of(self._box.name)
+        self._declaration, self._plan = self._cell_factory.plan_of(self._box)
 
     def _launch(self, plan: Plan) -> Future[RunningMachine]:
         spec = msgspec.structs.replace(plan.spec, start_timeout=self._declaration.start_timeout)
@@ -145,13 +145,14 @@ class BoxCopier:
     def _sibling(self) -> Child:
         options = {each.name: getattr(self._declaration, each.name) for each in dataclasses.fields(WorkerDeclaration)}
         # A fork of a fork is named after the first original, or names would grow with every generation.
-        name = f"{self._box.name.partition('.fork-')[0][:200]}.fork-{secrets.token_hex(4)}"
-        options.update(name=name, restart="temporary", significant=False, allow=self._box.allow)
+        original = self._declaration.name if self._box.is_key else self._box.name.partition(".fork-")[0]
+        name = f"{original[:200]}.fork-{secrets.token_hex(4)}"
+        options.update(name=name, restart="temporary", significant=False, durable=False, allow=self._box.allow)
         return Child(**options)
 
     def _command(self, command: Callable[[SupervisorCell], Future[None]]) -> Future[None]:
-        supervisor = (self._box.pool or self._box).parent
+        supervisor = self._box.parent
+        if supervisor and supervisor.kind != "supervisor":
+            supervisor = supervisor.parent
         assert supervisor is not None
-        answer: Future[None] = Future()
-        self._cell_factory.router.send(supervisor, Letter(command, answer=answer))
-        return answer
+        return commands.give(self._cell_factory.router, supervisor, command)

@@ -24,7 +24,7 @@ from boxwood.machines.code import bytecode, source, stored_names
 from boxwood.machines.code.arguments import canonical
 from boxwood.machines.services import secrets
 from boxwood.machines.services.machine_services import MachineServices
-from boxwood.supervisors.declarations import Child, Pool
+from boxwood.supervisors.declarations import Child, Pool, keeps_machines
 from boxwood.transport.frames import Load, Resume, Start
 
 #: A bundle, a digest of all that is in it, and its bytecode.
@@ -79,6 +79,8 @@ class Planner:
         name, cls, machine = declaration.name, declaration.cls, machine_of(declaration)
         if self._isolation != "vm" and (machine.mounts or machine.secrets or machine.snapshot):
             raise StartFailed(f"{name} has mounts, secrets or a snapshot, which need a VM, not process isolation")
+        if self._isolation != "vm" and keeps_machines(declaration):
+            raise StartFailed(f"{name} has keep='machine', which needs a VM, not process isolation")
         bundle, bundle_id, compiled = self._code_of(cls, machine)
         code, data = bundle.load, secrets.without(machine.secrets, bundle.data)
         services = MachineServices(name, machine) if self._isolation == "vm" else None

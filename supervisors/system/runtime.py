@@ -22,8 +22,9 @@ from boxwood.actors.host.mail.timers import Timers
 from boxwood.machines.cache import home
 from boxwood.supervisors.addresses import subtree
 from boxwood.supervisors.connect import session
-from boxwood.supervisors.control import server
+from boxwood.supervisors.control import protocol, server
 from boxwood.supervisors.control.operations import Operations
+from boxwood.supervisors.control.peer import Peer
 from boxwood.supervisors.declarations import Supervisor
 from boxwood.supervisors.observing import metrics
 from boxwood.supervisors.parent_cell import ParentCell
@@ -60,7 +61,7 @@ class Runtime:
                 from boxwood.supervisors.observing import tracing
 
                 self.router.tracer = tracing.tracer_for(self.router, tree.name)
-            self.cell_factory = CellFactory(self.router, isolation, state_dir, system, cluster)
+            self.cell_factory = CellFactory(self.router, tree.name, isolation, state_dir, system, cluster)
             self._top = TopCell(self.cell_factory, tree)
             unless_made.pop_all()
         self.router.copier = functools.partial(BoxCopier, self.cell_factory)
@@ -88,9 +89,10 @@ class Runtime:
             if self._metrics_at:
                 self._servers.enter_context(metrics.serving(self.router, self._tree.name, *self._metrics_at))
             self.cell_factory.prepare(self._tree)
+            self.cell_factory.furnish(self._tree, self.router.find(self._tree.name))
             self.cell_factory.reserve(self._tree)
             serve_connection = functools.partial(session.serve, self.router)
-            operations = Operations(self, self._top, serve_connection, self._class_of)
+            operations = Operations(self, self._top, serve_connection, self._class_of, self._manage_state)
             self._servers.enter_context(server.serving(self._tree.name, operations.carry_out))
             self._top.launch()
             if self._top.ready.result() is None:
@@ -123,11 +125,18 @@ class Runtime:
 
     def _class_of(self, address: Address) -> type | None:
         """None for a supervisor, or while its own supervisor is down."""
+        if address.parent and address.is_key:
+            address = address.parent
         parent = address.parent and address.parent.cell
         slot = parent.slots.get(address.name) if isinstance(parent, ParentCell) else None
         if slot is None or isinstance(slot.declaration, Supervisor):
             return None
         return self.cell_factory.latest(slot.declaration).cls
+
+    def _manage_state(self, request: protocol.Keys | protocol.DeadLetters, peer: Peer) -> None:
+        from boxwood.supervisors.system import state_operations
+
+        state_operations.carry_out(self, self.cell_factory.stored, request, peer)
 
     def _clean_up(self) -> None:
         atexit.unregister(self._at_exit)

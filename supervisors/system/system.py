@@ -20,7 +20,9 @@ from boxwood.transport.exit import Exit
 from boxwood.transport.requests import Publish
 
 if TYPE_CHECKING:
+    from boxwood.supervisors.durable.dead_letters import DeadLetters
     from boxwood.supervisors.handle import SupervisorHandle
+    from boxwood.supervisors.keyed.handle import KeyedHandle
     from boxwood.supervisors.subscription import Subscription
 
 Isolation = Literal["vm", "process"]
@@ -107,8 +109,23 @@ class System:
         self._await_start()
         return SupervisorHandle(self._runtime, name)
 
+    def keyed(self, name: str) -> KeyedHandle:
+        """For listing the keys of a `Keyed`, putting them to sleep and deleting them."""
+        from boxwood.supervisors.keyed.handle import KeyedHandle
+
+        self._await_start()
+        return KeyedHandle(self._runtime, name)
+
+    @property
+    def dead_letters(self) -> DeadLetters:
+        """The messages that its durable actors have given up."""
+        from boxwood.supervisors.durable.dead_letters import DeadLetters
+
+        self._await_start()
+        return DeadLetters(self._runtime.router, self._runtime.cell_factory.stored)
+
     def status(self) -> dict[str, Status]:
-        """Every name in the tree, and the broker's."""
+        """Every name in the tree, and the broker's. Of the keys, only those that are awake."""
         self._await_start()
         addresses = list(self._runtime.router.addresses.values())
         return {address.name: status_of(address) for address in addresses if address.parent}

@@ -156,8 +156,7 @@ class BoxCell(Worker):
         while self._state is State.RUNNING and len(self.in_hand) < self.slots and (turn := self.take()):
             self._deliver(turn)
         if self.stopping and self._state is State.RUNNING and not self.in_hand:
-            self._state = State.STOPPING
-            self._links.send(Stop())
+            self._stop_actor()
 
     def release(self, exit: Exit) -> None:
         if self._state is not State.LAUNCHING:
@@ -169,6 +168,10 @@ class BoxCell(Worker):
     def on_last(self) -> None:
         self._inbox.close()
         discard(self._launching)
+
+    def _stop_actor(self) -> None:
+        self._state = State.STOPPING
+        self._links.send(Stop())
 
     def _deliver(self, turn: Turn) -> None:
         delivery = turn.letter.delivery

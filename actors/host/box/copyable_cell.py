@@ -7,7 +7,7 @@ from __future__ import annotations
 
 from collections.abc import Callable
 from concurrent.futures import Future
-from typing import Any, TypeVar
+from typing import TypeVar
 
 from boxwood.actors import futures
 from boxwood.actors.errors import BoxwoodError, SnapshotFailed
@@ -15,7 +15,6 @@ from boxwood.actors.host.box.backend import Occupant, Origin, RunningMachine, di
 from boxwood.actors.host.box.box_cell import ActorStart, BoxCell
 from boxwood.actors.host.box.capture import Capture
 from boxwood.actors.host.box.states import State
-from boxwood.actors.host.cells.actor_context import ActorContext
 from boxwood.actors.host.cells.worker import Turn
 from boxwood.actors.host.mail.mailbox import Letter
 from boxwood.transport.control import (
@@ -63,7 +62,7 @@ class CopyableCell(BoxCell):
             futures.resolve(answer, (origin, self._actor_start.occupant))
             self._end_errand()
 
-        self._while_still(self._links.machine.capture, conclude, answer)
+        self._while_still(self._links.machine.capture, conclude, self._fail_errand)
 
     def reboot(self, boot: Callable[[Origin], tuple[Future[RunningMachine], ActorStart]], answer: Future[None]) -> None:
         """Go on with the machine that `boot` makes from a copy. The old one writes nothing meanwhile."""
@@ -74,7 +73,7 @@ class CopyableCell(BoxCell):
             self.exited.add_done_callback(lambda _: discard(launched))  # In case it ends before it takes this one.
             return launched, actor_start
 
-        self._while_still(copy_and_boot, lambda booted: self.restore(*booted, answer), answer)
+        self._while_still(copy_and_boot, lambda booted: self.restore(*booted, answer), self._fail_errand)
 
     def restore(self, launched: Future[RunningMachine], actor_start: ActorStart, answer: Future[None]) -> None:
         """Go on with another machine. Nobody sees an exit, but the old machine's timers and jobs end."""
@@ -82,7 +81,7 @@ class CopyableCell(BoxCell):
         self._heartbeat.stop()
         self._output.finish()
         self.context.revoke()
-        self.context = ActorContext(self.router, self.address, self)
+        self.context = self.make_context()
         # The errand stays in hand until the new machine's first `Done`.
         replaced, self._restoring, self._capture, self._errand = self._launching, answer, None, None
         assert self._jobs is not None
@@ -122,12 +121,10 @@ class CopyableCell(BoxCell):
         else:
             super()._hear_standstill(frame)
 
-    def _while_still(self, work: Callable[[], T], conclude: Callable[[T], None], answer: Future[Any]) -> None:
-        """Suspend the guest, and do `work` on another thread. If that fails, so does `answer`, and the box goes on."""
-
-        def fail(error: BaseException) -> None:
-            futures.fail(answer, error)
-            self._end_errand()
+    def _while_still(
+        self, work: Callable[[], T], conclude: Callable[[T], None], fail: Callable[[BaseException], None]
+    ) -> None:
+        """Suspend the guest, and do `work` on another thread. If that raises, the box goes on and `fail` is called."""
 
         def end(worked: Future[T]) -> None:
             if error := worked.exception():
@@ -159,6 +156,12 @@ class CopyableCell(BoxCell):
         self._capture = None
         if self._state is State.COPYING:
             self._state = State.RUNNING
+
+    def _fail_errand(self, error: BaseException) -> None:
+        assert self._errand is not None
+        assert self._errand.letter.answer is not None
+        futures.fail(self._errand.letter.answer, error)
+        self._end_errand()
 
     def _end_errand(self) -> None:
         assert self._errand is not None

@@ -73,28 +73,38 @@ class ActorContext(HostContext):
             case requests.Unsubscribe(pattern):
                 self.router.topics.unsubscribe(me, pattern)
             case requests.SetTimer():
-                self._set_timer(cell, request)
+                return self._set_timer(request)
             case requests.Monitor(handle, name):
                 self._monitor(me, handle, self._watchable(name))
             case requests.LinkTo(name):
                 self._link(cell, self._watchable(name))
             case requests.Cancel(handle):
-                self._cancel(handle)
+                return self._cancel_on_request(handle)
             case requests.SaveCheckpoint() | requests.LoadCheckpoint() if self._allow is ONLY_REPLY:
                 raise NotAllowed(f"{me.name} may only reply; give its pool an Allow to let it keep checkpoints")
             case requests.SaveCheckpoint(payload):
-                return self.router.checkpoints.save(me.name, payload, fork=me.is_fork)
+                return self._save_checkpoint(payload)
             case requests.LoadCheckpoint():
-                return self.router.checkpoints.load(me.name, fork=me.is_fork)
+                return self._load_checkpoint()
             case requests.StopSelf():
                 cell.shut_down(drain=False)
             case _:
                 raise AssertionError(request)
         return None
 
-    def _set_timer(self, cell: Incarnation, request: requests.SetTimer) -> None:
+    def _save_checkpoint(self, payload: bytes) -> Future[bytes]:
+        return (self._me.store or self.router.checkpoints).save(self._me.name, payload, fork=self._me.is_fork)
+
+    def _load_checkpoint(self) -> Future[bytes]:
+        return (self._me.store or self.router.checkpoints).load(self._me.name, fork=self._me.is_fork)
+
+    def _cancel_on_request(self, handle: int) -> Future[bytes]:
+        self._cancel(handle)
+        return ACCEPTED
+
+    def _set_timer(self, request: requests.SetTimer) -> Future[bytes]:
         me, payload, tracer = self._me, request.payload, self.router.tracer
-        trace = tracer.timer(me, payload, cell.handling) if tracer else None
+        trace = tracer.timer(me, payload, self._cell.handling) if tracer else None
 
         def fire() -> None:
             with self._lock:
@@ -105,6 +115,7 @@ class ActorContext(HostContext):
 
         self._hold(request.handle, lambda: timer.cancel(), len(request.payload))
         timer = self.router.timers.after(request.seconds, fire)
+        return ACCEPTED
 
     def _monitor(self, me: Address, handle: int, watched: Address) -> None:
         notices: list[Letter] = []

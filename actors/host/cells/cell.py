@@ -41,7 +41,7 @@ class Cell(ActionActor):
         self.stopping = False
         #: It ended with a message in hand.
         self.had_message = False
-        #: It was replaced on schedule, after `max_messages`.
+        #: It ends on schedule: after `max_messages`, or as a key that goes to sleep.
         self.retired = False
         #: It called `stop()` while handling a message.
         self.stopped_by_message = False
@@ -87,7 +87,7 @@ class Cell(ActionActor):
         self.draft_report(exit)
 
     def launch(self) -> None:
-        self._routine = bool(self.address.cell and self.address.cell.retired)
+        self._routine = self.address.is_key or bool(self.address.cell and self.address.cell.retired)
         self.address.cell = self
         try:
             self.begin()
@@ -176,7 +176,7 @@ class Cell(ActionActor):
 
     def _log_exit(self, exit: Exit) -> None:
         if self.retired and is_clean(exit):
-            self._log(logging.DEBUG, "retired")
+            self._log(logging.DEBUG, "went to sleep" if self.address.is_key else "retired")
         elif self._first_start_failed:
             self._log(logging.DEBUG, f"did not start: {self.one_line(exit)}")
         elif is_clean(exit):

@@ -47,6 +47,9 @@ class HostContext:
         tracer = self.router.tracer
         return self._trace(tracer, request) if tracer else self._carry_out(request)
 
+    def is_of(self, address: Address) -> bool:
+        return self._me is address
+
     def check_alive(self) -> None:
         """Raises `NoSuchActor` if its owner has ended."""
 
@@ -114,8 +117,14 @@ class HostContext:
         """Settles when the request behind `answer` no longer waits for room."""
         return answer.accepted if isinstance(answer, Answer) else answer
 
+    def receipt(self, answer: Future[bytes]) -> Future[Any]:
+        """Like `acceptance`, for telling a sender so: a durable mailbox has then synced the message."""
+        if isinstance(answer, Answer) and (posted := answer.posted) and posted[0].is_durable:
+            return answer.receipt()
+        return self.acceptance(answer)
+
     def wait_for_room(self, answer: Future[bytes]) -> None:
-        self.acceptance(answer).exception()
+        self.receipt(answer).exception()
 
     def end(self, name: str, *, kill: bool) -> Future[None]:
         self.check_alive()
@@ -136,6 +145,8 @@ class HostContext:
                 trace = tracer.send("ask", to, payload, sender, within)
             case requests.Tell(to, payload) | requests.TellMethod(to, payload):
                 trace = tracer.send("tell", to, payload, sender, within)
+            case requests.SendOnce(to, payload):
+                trace = tracer.send("ask" if request.asks else "tell", to, payload, sender, within)
             case requests.Publish(topic, payload):
                 trace = tracer.send("publish", topic, payload, sender, within)
             case _:
@@ -160,10 +171,12 @@ class HostContext:
                 return self._read_stream(request)
             case requests.Tell(to, payload):
                 letter = Letter(Deliver(self._name, payload, False), len(payload), None, False, trace)
-                return self.router.send(self._recipient(to), letter)
+                return self._tell(self._recipient(to), letter)
             case requests.TellMethod(to, payload, method):
                 letter = Letter(Invoke(self._name, payload, method, "nothing", False), len(payload), None, False, trace)
-                return self.router.send(self._callee(to), letter)
+                return self._tell(self._callee(to), letter)
+            case requests.SendOnce():
+                return self._send_once(request, trace)
             case requests.OpenStream():
                 return self._open_stream(request, trace)
             case requests.CloseStream(handle):
@@ -181,12 +194,30 @@ class HostContext:
     def _call_for_actor(self, request: requests.Request) -> Future[bytes] | None:
         raise NotAllowed(f"only an actor may ask for {type(request).__name__}")
 
+    def _tell(self, target: Address, letter: Letter) -> Future[bytes]:
+        return self.router.send(target, letter)
+
+    def _send_once(self, request: requests.SendOnce, trace: MessageTrace | None) -> Future[bytes]:
+        """Even a tell is handled as an ask, since its repeat may be one."""
+        payload, method = request.payload, request.method
+        target = self._callee(request.to) if method else self._recipient(request.to)
+        if not target.mailbox.is_durable:
+            raise BadMessage(f"{target.name} is not durable, so it takes no key; declare it with durable=True")
+        delivery = Invoke(self._name, payload, method, "reply", False) if method else Deliver(self._name, payload, True)
+        if request.asks:
+            return self._ask(request, delivery, trace, request.key)
+        return self._tell(target, Letter(delivery, len(payload), None, False, trace, request.key))
+
     def _ask(
-        self, request: requests.Ask | requests.AskMethod, delivery: Deliver | Invoke, trace: MessageTrace | None
+        self,
+        request: requests.Ask | requests.AskMethod | requests.SendOnce,
+        delivery: Deliver | Invoke,
+        trace: MessageTrace | None,
+        key: str | None = None,
     ) -> Future[bytes]:
         target = self._recipient(request.to) if type(delivery) is Deliver else self._callee(request.to)
         answer = Answer()
-        letter = Letter(delivery, len(request.payload), answer, self._allow is not None, trace)
+        letter = Letter(delivery, len(request.payload), answer, self._allow is not None, trace, key)
         if request.blocks_hook:
             self._wait_in_hook(Wait(target, letter, answer))
         answer.post(self.router, target, letter, request.timeout)
@@ -230,14 +261,16 @@ class HostContext:
         self.check_alive()
         address = self.router.find(name)
         if address.kind != "box":
-            hint = f"; name one of its members, as in {name}.1" if address.kind == "pool" else ""
-            raise NotAllowed(f"{name} is not a box, so it has no machine{hint}")
+            hints = {"pool": f"; name one of its members, as in {name}.1", "keyed": f"; name a key, as in {name}/KEY"}
+            raise NotAllowed(f"{name} is not a box, so it has no machine{hints.get(address.kind, '')}")
         return address
 
     def _recipient(self, name: str) -> Address:
         address = self._watchable(name)
         if address.kind == "supervisor":
             raise BadMessage(f"{name} is a supervisor, which takes no messages")
+        if address.kind == "keyed":
+            raise BadMessage(f"{name} has an actor for each key, so name one, as in {name}/KEY")
         return address
 
     def _watchable(self, name: str) -> Address:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import abc
 import itertools
+from collections.abc import Callable
 from concurrent.futures import Future
 from dataclasses import dataclass
 
@@ -45,7 +46,7 @@ class Worker(Cell):
     def __init__(self, router: Router, address: Address, options: WorkerOptions) -> None:
         super().__init__(router, address)
         self.options = options
-        self.context = ActorContext(router, address, self)
+        self.context = self.make_context()
         self.handled_count = 0
         self._handled_before = address.handled
         # A pool's member has its own mailbox, for events and timers, ahead of the pool's.
@@ -62,6 +63,11 @@ class Worker(Cell):
         self._stop_deadlines: list[Timer] = []
         #: It missed a deadline and is being killed. Until then, nothing that it does counts.
         self.overdue = False
+        #: Called whenever it finds that it has nothing to do.
+        self.on_idle: Callable[[], object] | None = None
+
+    def make_context(self) -> ActorContext:
+        return ActorContext(self.router, self.address, self)
 
     @abc.abstractmethod
     def work(self) -> None:
@@ -81,6 +87,11 @@ class Worker(Cell):
 
     def shut_down(self, *, drain: bool) -> None:
         self.stop_after(self.router.flushed(self.address) if drain else None, self.options.shutdown_timeout)
+
+    def retire(self) -> None:
+        """Take no more letters, and stop when those in hand have settled, however long they take."""
+        self.retired = True
+        self.wake()
 
     def stop_after(self, flushed: Future[None] | None, seconds: float) -> None:
         """Stop once `flushed` resolves. If that and `on_stop` take longer than `seconds`, kill."""
@@ -121,7 +132,7 @@ class Worker(Cell):
         """The next letter, now in hand. If there is none, `work` is called when one comes."""
         turn = None
         with self.lock:
-            closed = self.exit or self.overdue or self.stopping or len(self.in_hand) >= self.slots
+            closed = self.exit or self.overdue or self.stopping or self.retired or len(self.in_hand) >= self.slots
             for source in self._sources:
                 counts = source is self._sources[-1]
                 if closed or turn or (counts and self._taken == self.options.max_messages):
@@ -137,7 +148,14 @@ class Worker(Cell):
                         turn.handling = letter.trace.take(self.address, letter.attempts + 1)
         if turn and type(turn.letter.delivery) is Down:
             self.context.release(turn.letter.delivery.handle)
+        elif self.on_idle and not (self.in_hand or closed):
+            self.on_idle()
+        elif self.retired and not (self.in_hand or self.stopping):
+            self.stop_retired()
         return turn
+
+    def stop_retired(self) -> None:
+        self.shut_down(drain=False)
 
     def assign(self, turn: Turn, delivery: Delivery) -> Assign | None:
         """If the host may have to name this delivery later, the frame for it. From now on `steer` may be called."""
@@ -183,6 +201,10 @@ class Worker(Cell):
             turn.handling.finish(None if isinstance(result, bytes) else result)
         if retires:
             self.shut_down(drain=False)
+        self.settle(source, letter, result)
+
+    def settle(self, source: Address, letter: Letter, result: bytes | BoxwoodError) -> None:
+        """Give a letter its one outcome."""
         if not isinstance(result, bytes):
             self.router.refuse(source, letter, result)
         elif letter.answer:
@@ -243,8 +265,8 @@ class Worker(Cell):
                     source.mailbox.withdraw(letter)
                 return lost._replace(fate="redelivered") if awaited or not lost.asked else lost
             seen = exit_as_seen(exit, of=self.address, by_box=letter.from_box)
-            self.router.refuse(source, letter, ActorCrashed(f"{self.address.name} crashed: {exit}", seen))
-            lost = lost._replace(fate="failed" if awaited else "dropped" if lost.asked else "dead_letter")
+            self.settle(source, letter, ActorCrashed(f"{self.address.name} crashed: {exit}", seen))
+            return lost._replace(fate="failed" if awaited else "dropped" if lost.asked else "dead_letter")
         source.mailbox.settle(letter)
         return lost
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable
 from concurrent.futures import Future
-from typing import Any, Literal, NamedTuple
+from typing import Any, Literal, NamedTuple, Protocol
 
 import msgspec
 
@@ -17,7 +17,7 @@ from boxwood.actors.host.reporting.report import ActorInfo
 from boxwood.transport.exit import Exit
 from boxwood.transport.text import clip
 
-Kind = Literal["actor", "box", "pool", "supervisor", "subscription"]
+Kind = Literal["actor", "box", "pool", "keyed", "supervisor", "subscription"]
 
 _REMEMBERED_ERROR_CHARS = 500
 
@@ -28,6 +28,20 @@ class Wait(NamedTuple):
     target: Address
     letter: Letter
     answer: Future[Any]
+
+
+class Store(Protocol):
+    """Where the state of a durable or keyed actor is kept, in place of the ordinary checkpoints."""
+
+    def save(self, name: str, payload: bytes, *, fork: bool) -> Future[bytes]: ...
+
+    def load(self, name: str, *, fork: bool) -> Future[bytes]: ...
+
+    def delete(self, name: str, *, fork: bool) -> Future[bytes]:
+        """Delete all that is stored under the name."""
+
+    def figures(self, address: Address) -> dict[str, float | None]:
+        """What an operator is shown of it. It may block."""
 
 
 class Address:
@@ -69,6 +83,16 @@ class Address:
         self.concurrency = 1
         #: What its hooks wait for. Some may have settled.
         self.blocked_on: list[Wait] = []
+        self.store: Store | None = None
+        #: Of a `Keyed`: gives the address for a name that begins with its own and a slash.
+        self.find_key: Callable[[str], Address] | None = None
+
+    @property
+    def is_key(self) -> bool:
+        return self.parent is not None and self.parent.kind == "keyed"
+
+    def summon(self) -> None:
+        """Someone waits for it to run. An address that can sleep wakes for this."""
 
     @property
     def pool(self) -> Address | None:

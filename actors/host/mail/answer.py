@@ -26,6 +26,22 @@ class Answer(Future[bytes]):
         posted = self.posted
         return posted is not None and posted[0].withdraw(posted[1]) and self.cancel()
 
+    def receipt(self) -> Future[None]:
+        """Settles once its sender may be told that the letter is accepted, or it has failed."""
+        done: Future[None] = Future()
+
+        def sync(_: object) -> None:
+            synced = posted[0].synced() if (posted := self.posted) else ACCEPTED
+            synced.add_done_callback(conclude)
+
+        def conclude(synced: Future[Any]) -> None:
+            if error := synced.exception():
+                futures.fail(self, error)
+            futures.resolve(done, None)
+
+        self.accepted.add_done_callback(sync)
+        return done
+
     def post(self, router: Router, target: Address, letter: Letter, timeout: float | None) -> None:
         timer: Timer | None = None
 

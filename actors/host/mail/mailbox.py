@@ -19,11 +19,13 @@ MAX_QUEUED_BYTES = MAX_PAYLOAD_BYTES
 
 Wake = Callable[[], object]
 
+_SYNCED = futures.resolved(None)
+
 
 class Letter:
     """A delivery, with what the host must remember until it settles."""
 
-    __slots__ = ("answer", "attempts", "delivery", "from_box", "holder", "serial", "size", "stream", "trace")
+    __slots__ = ("answer", "attempts", "delivery", "from_box", "holder", "key", "serial", "size", "stream", "trace")
 
     def __init__(
         self,
@@ -32,12 +34,15 @@ class Letter:
         answer: Future[Any] | None = None,
         from_box: bool = False,
         trace: MessageTrace | None = None,
+        key: str | None = None,
     ) -> None:
         self.delivery = delivery
         self.size = size
         self.answer = answer
         self.from_box = from_box
         self.trace = trace
+        #: A durable actor handles one letter for each key.
+        self.key = key
         #: Where its items go, if its sender reads them as they come.
         self.stream: StreamBuffer | None = None
         self.attempts = 0
@@ -55,6 +60,8 @@ class Posted(enum.Enum):
 
 class Mailbox:
     """Futures are settled and readers are woken outside the lock, since both run others' code."""
+
+    is_durable = False
 
     def __init__(self, max_letters: int) -> None:
         self.closed = False
@@ -103,33 +110,46 @@ class Mailbox:
             self._in_hand.add(letter)
             self._idle.pop(wake, None)
             after = self._catch_up() if self._parked else ()
-        _run(after)
+        run_all(after)
         return letter
+
+    def notify(self, wake: Wake) -> None:
+        """Have `wake` called once when a letter comes, for a reader that has yet to start."""
+        with self._lock:
+            self._idle[wake] = None
+
+    def letters(self) -> list[Letter]:
+        """Those that wait for a reader."""
+        with self._lock:
+            return list(self._queued)
 
     def leave(self, wake: Wake) -> None:
         """Stop waiting for a letter. If this reader had just been woken, another is woken in its place."""
         with self._lock:
             self._idle.pop(wake, None)
             after = self._catch_up()
-        _run(after)
+        run_all(after)
+
+    def admit_parked(self) -> None:
+        """For a kind of mailbox whose room can come free elsewhere."""
+        with self._lock:
+            after = self._catch_up()
+        run_all(after)
 
     def settle(self, letter: Letter) -> None:
         with self._lock:
             self._in_hand.discard(letter)
             after = self._catch_up() if self._flushes else ()
-        _run(after)
+        run_all(after)
 
     def put_back(self, letter: Letter) -> bool:
         """Return a letter in hand to the head of the queue. False if the mailbox has closed."""
         with self._lock:
             if self.closed:
                 return False
-            self._in_hand.discard(letter)
-            self._queued[letter] = None
-            self._queued.move_to_end(letter, last=False)
-            self._bytes += letter.size
+            self._return(letter)
             after = self._catch_up()
-        _run(after)
+        run_all(after)
         return True
 
     def withdraw(self, letter: Letter, *, parked_only: bool = False, outcome: Posted = Posted.WITHDRAWN) -> bool:
@@ -142,8 +162,16 @@ class Mailbox:
             after = self._catch_up()
         if room:
             futures.resolve(room, outcome)
-        _run(after)
+        run_all(after)
         return queued or room is not None
+
+    def synced(self) -> Future[Any]:
+        """Resolves when all that it has accepted is as safe as this kind of mailbox makes it."""
+        return _SYNCED
+
+    def drained(self) -> Future[None]:
+        """Resolves when a reader that is told to stop may do so."""
+        return self.flushed()
 
     def flushed(self) -> Future[None]:
         """Resolves when every letter that is here now has settled."""
@@ -151,7 +179,7 @@ class Mailbox:
         with self._lock:
             self._flushes.append((self._serial, future))
             after = self._catch_up()
-        _run(after)
+        run_all(after)
         return future
 
     def close(self) -> list[Letter]:
@@ -166,7 +194,7 @@ class Mailbox:
             after = self._catch_up()
         for room in rooms:
             futures.resolve(room, Posted.CLOSED)
-        _run([*after, *idle])
+        run_all([*after, *idle])
         return letters
 
     def seal(self) -> None:
@@ -174,7 +202,7 @@ class Mailbox:
         with self._lock:
             self.closed = True
             idle, self._idle = list(self._idle), OrderedDict()
-        _run(idle)
+        run_all(idle)
 
     def reopen(self) -> None:
         self.closed = False
@@ -185,6 +213,12 @@ class Mailbox:
     def _append(self, letter: Letter) -> None:
         self._serial = letter.serial = self._serial + 1
         self._queued[letter] = None
+        self._bytes += letter.size
+
+    def _return(self, letter: Letter) -> None:
+        self._in_hand.discard(letter)
+        self._queued[letter] = None
+        self._queued.move_to_end(letter, last=False)
         self._bytes += letter.size
 
     def _catch_up(self) -> list[Wake]:
@@ -207,6 +241,6 @@ def _resolver(future: Future[Any], value: object) -> Wake:
     return lambda: futures.resolve(future, value)
 
 
-def _run(actions: list[Wake] | tuple[()]) -> None:
+def run_all(actions: list[Wake] | tuple[()]) -> None:
     for action in actions:
         action()

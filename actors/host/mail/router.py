@@ -93,6 +93,15 @@ class Router:
             if holder is not address:
                 under = f" under {holder.parent.name}" if holder.parent else ""
                 raise AlreadyStarted(f"the name {address.name!r} is in use{under}")
+            if (keyed := self._keyed_above(address.name)) and keyed is not address.parent:
+                raise AlreadyStarted(f"the name {address.name!r} is that of a key of {keyed.name}")
+
+    def unregister(self, address: Address) -> None:
+        """For a key that goes to sleep. Its mailbox stays open."""
+        self.topics.unsubscribe_all(address)
+        with self._lock:
+            if self.addresses.get(address.name) is address:
+                del self.addresses[address.name]
 
     def keep_secret(self, values: Iterable[str]) -> None:
         with self._lock:
@@ -101,10 +110,17 @@ class Router:
     def find(self, name: str) -> Address:
         if address := self.addresses.get(name):
             return address
+        if (keyed := self._keyed_above(name)) and keyed.find_key:
+            return keyed.find_key(name)
         with self._lock:
             if address := self.addresses.get(name) or self._forgotten.get(name):
                 return address
         raise NoSuchActor(f"no actor is named {name!r}")
+
+    def _keyed_above(self, name: str) -> Address | None:
+        head, _, key = name.partition("/")
+        address = self.addresses.get(head)
+        return address if key and address and address.kind == "keyed" else None
 
     def close(self, address: Address, *, forget: bool = False) -> None:
         """No restart is due: settle what is queued, and all that comes later."""
@@ -164,12 +180,14 @@ class Router:
         future: Future[Incarnation] = Future()
         with self._lock:
             address.awaited = [*(each for each in address.awaited if not each.done()), future]
+        address.summon()
         self.tell_awaiters(address)
         return future
 
     def tell_awaiters(self, address: Address) -> None:
         with self._lock:
-            cell = address.cell if address.cell and address.cell.started_at and not address.cell.exit else None
+            latest = address.cell
+            cell = latest if latest and latest.started_at and not (latest.exit or latest.retired) else None
             if not (cell or address.mailbox.closed):
                 return
             awaited, address.awaited = address.awaited, []
@@ -213,8 +231,9 @@ class Router:
 
         def conclude(room: Future[Posted]) -> None:
             timer.cancel()
-            if room.result() is Posted.FULL:
-                error = MailboxFull(f"the mailbox of {address.name} stayed full")
+            error = room.exception()
+            if error or room.result() is Posted.FULL:
+                error = error or MailboxFull(f"the mailbox of {address.name} stayed full")
                 futures.fail(accepted, error)
                 if letter.answer:
                     futures.fail(letter.answer, error)
@@ -296,12 +315,12 @@ class Router:
                     self.offer(address, Letter(event, len(event.payload), trace=trace))
 
     def flushed(self, address: Address) -> Future[None]:
-        """Resolves when `address` has dealt with all that has been sent or published to it so far."""
+        """Resolves when `address` has dealt with all that has been sent or published to it so far, and may stop."""
         done: Future[None] = Future()
         mailboxes = [address.mailbox, *([address.pool.mailbox] if address.pool else [])]
 
         def after_broker(_: Future[None]) -> None:
-            futures.forward(futures.all_of(each.flushed() for each in mailboxes), done, lambda _: None)
+            futures.forward(futures.all_of(each.drained() for each in mailboxes), done, lambda _: None)
 
         self.find(BROKER).mailbox.flushed().add_done_callback(after_broker)
         return done

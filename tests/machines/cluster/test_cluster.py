@@ -17,7 +17,7 @@ import pytest
 from textual.widgets import DataTable
 
 import boxwood
-from boxwood import ActorCrashed, Box, Child, Image, Machine, Mount, Network, StartFailed, Supervisor
+from boxwood import ActorCrashed, Box, Child, Image, Keyed, Machine, Mount, Network, StartFailed, Supervisor
 from boxwood.cli.top import Top
 from boxwood.machines.cluster import gateway, pump, tcp_carrier
 from boxwood.supervisors.control import client
@@ -310,6 +310,22 @@ def test_a_box_is_forked_onto_both_workers_and_restored(system):
         box.ask("self.seen.append('after'); os.remove('/note')")
         box.restore(snapshot)
         assert box.ask("self.seen, open('/note').read()") == [["before"], "kept"]
+
+
+@vm
+def test_a_durable_keys_machine_wakes_on_another_node(system):
+    root = system.supervisor("root")
+    root.start_child(Keyed("keys", BoxPuppet, keep="machine", durable=True, max_active=1))
+    ada = system.ref("keys/ada")
+    ada.ask("self.seen.append(1); os.mkdir('/kept')", timeout=120)
+    first = node_of(system, ada)
+    system.keyed("keys").sleep("ada")
+    with placed(system, **{first: CPUS}):  # That node is now full.
+        assert ada.ask("[self.seen, os.path.isdir('/kept')]", timeout=120) == [[1], True]
+        assert node_of(system, ada) != first
+        system.keyed("keys").delete("ada")
+    root.stop_child("keys")
+    root.delete_child("keys")
 
 
 @vm

@@ -10,7 +10,7 @@ import pytest
 from typer.testing import CliRunner
 
 import boxwood
-from boxwood import Allow, Backoff, BoxwoodError, Child, Image, Machine, Mount, Network, Pool, Secret, Supervisor
+from boxwood import Allow, Backoff, BoxwoodError, Child, Image, Keyed, Machine, Mount, Network, Pool, Secret, Supervisor
 from boxwood.cli import app
 from boxwood.supervisors.declaring.target import load_tree
 
@@ -83,6 +83,14 @@ cls = "akteure_ü:Größe"
 size = 2
 max_messages = 1
 machine = { python = "akteure_ü.py:small" }
+
+[[children.children]]
+name = "keys"
+cls = "akteure_ü:Größe"
+idle = 7
+max_active = 8
+keep = "machine"
+durable = true
 
 [[children]]
 python = "akteure_ü.py:branch"
@@ -158,13 +166,14 @@ def test_however_it_was_saved_it_is_the_tree_that_python_declares(folder, encodi
         **limits,
     )
     pool = Pool("pool", actors.Größe, 2, max_messages=1, machine=actors.small)
-    children = [child, Supervisor("inner", [pool], restart="temporary"), actors.branch]
+    keys = Keyed("keys", actors.Größe, idle=7, max_active=8, keep="machine", durable=True)
+    children = [child, Supervisor("inner", [pool, keys], restart="temporary"), actors.branch]
     policy = {"max_restarts": 9, "restart_window": 2.5, "auto_shutdown": "any_significant", "backoff": Backoff(0.5, 8)}
     assert fields(tree) == fields(Supervisor("木", children, strategy="rest_for_one", **policy))
 
 
 def test_that_tree_has_every_option_that_python_has():
-    kinds = [Supervisor, Child, Pool, Backoff, Allow, Machine, Network, Mount, Secret]
+    kinds = [Supervisor, Child, Pool, Keyed, Backoff, Allow, Machine, Network, Mount, Secret]
     options = {name for kind in kinds for name in inspect.signature(kind).parameters}
     options |= {name for name in vars(Image) if name[0] != "_"} - {"debian", "dockerfile"}
     assert options - set(re.findall(r"'(\w+)':", str(tomllib.loads(EVERYTHING)))) == set()

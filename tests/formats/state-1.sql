@@ -1,0 +1,34 @@
+BEGIN TRANSACTION;
+CREATE TABLE checkpoints (name TEXT PRIMARY KEY, value BLOB NOT NULL);
+INSERT INTO "checkpoints" VALUES('tills/ada',X'05');
+CREATE TABLE dead_letters (
+    id INTEGER PRIMARY KEY AUTOINCREMENT, time REAL NOT NULL, error TEXT NOT NULL, reason TEXT NOT NULL,
+    name TEXT NOT NULL, sender TEXT, kind TEXT NOT NULL, subject TEXT, wants_reply INT NOT NULL, key TEXT, payload BLOB NOT NULL
+);
+INSERT INTO "dead_letters" VALUES(1,1.79851969312607121468e+09,'ActorCrashed','a crashed','a',NULL,'message',NULL,0,NULL,X'A531202F2030');
+CREATE TABLE keys (name TEXT PRIMARY KEY) WITHOUT ROWID;
+INSERT INTO "keys" VALUES('tills/ada');
+CREATE TABLE machines (name TEXT PRIMARY KEY, snapshot TEXT NOT NULL, life INT NOT NULL) WITHOUT ROWID;
+CREATE TABLE mail (
+    id INTEGER PRIMARY KEY, accepted REAL NOT NULL, attempts INT NOT NULL DEFAULT 0, deaths INT NOT NULL DEFAULT 0,
+    name TEXT NOT NULL, sender TEXT, kind TEXT NOT NULL, subject TEXT, wants_reply INT NOT NULL, key TEXT, payload BLOB NOT NULL
+);
+INSERT INTO "mail" VALUES(4,1798519693.12855,0,0,'a',NULL,'message',NULL,0,NULL,X'B173656C662E6E6F746528276D61696C2729');
+CREATE TABLE replies (
+    name TEXT NOT NULL, key TEXT NOT NULL, digest BLOB NOT NULL, expires REAL, error BLOB, reply BLOB,
+    PRIMARY KEY (name, key)
+);
+INSERT INTO "replies" VALUES('tills/ada','paid',X'E15E80036C23A80E31005C2F298174E4BD94D9A9AB1F7CEC20960A25E7F1B53D',4102444800.0,NULL,X'05');
+CREATE TABLE timers (
+    id INTEGER PRIMARY KEY, name TEXT NOT NULL, life INT NOT NULL, handle INT NOT NULL, due REAL NOT NULL,
+    payload BLOB NOT NULL, UNIQUE (name, life, handle)
+);
+INSERT INTO "timers" VALUES(1,'a',433010096856259443,0,1.79851969512585043906e+09,X'B273656C662E6E6F7465282274696D65722229');
+CREATE INDEX mail_by_name ON mail (name);
+CREATE INDEX dead_letters_by_name ON dead_letters (name);
+CREATE INDEX replies_by_expiry ON replies (expires) WHERE expires IS NOT NULL;
+CREATE INDEX timers_by_due ON timers (due);
+DELETE FROM "sqlite_sequence";
+INSERT INTO "sqlite_sequence" VALUES('dead_letters',1);
+COMMIT;
+PRAGMA user_version = 1;
