@@ -1,79 +1,64 @@
-"""An agent for each customer, made on demand from an asyncio program.
+"""An agent for each customer, in its own VM, which sleeps between visits and outlives this program.
 
     python examples/customers.py
 
-Each agent has its own VM and keeps its customer's basket in a checkpoint. The basket survives
-the agent's crashes, and this program's end: run it again, and the baskets grow.
+An agent keeps its basket in a plain variable, and saves nothing: its whole machine is stored with each message.
+A crash takes it back to the last message that it finished. Run this again, and the baskets grow.
 """
 
 import argparse
 import asyncio
 import logging
+import uuid
 
 import boxwood
-from boxwood import ActorCrashed, Allow, Box, Child, Message, Ref, Supervisor, System
-
-
-class Add(Message):
-    item: str
-
-
-class Script(Message):
-    """Code of the customer's own, which may change `basket`, or do anything else."""
-
-    code: str
-
-
-class Basket(Message):
-    items: list[str] = []  # noqa: RUF012 - msgspec copies the default
+from boxwood import ActorCrashed, Allow, Box, Keyed, Supervisor, System, exposed
 
 
 class Agent(Box):
     def on_start(self) -> None:
-        self.basket = self.last_checkpoint(Basket, default=Basket())
+        self.basket: list[str] = []
 
-    def on_receive(self, message: Add | Script) -> Basket:
-        match message:
-            case Add(item):
-                self.basket.items.append(item)
-            case Script(code):
-                exec(code, {"basket": self.basket.items})
-        self.checkpoint(self.basket)  # Before the reply, so that what a customer was told is never lost.
+    @exposed
+    def run(self, code: str) -> list[str]:
+        """Run code of the customer's own, which may change `basket`, or do anything else."""
+        exec(code, {"basket": self.basket})
         return self.basket
 
 
-async def agent_for(system: System, customer: str) -> Ref:
-    # An empty Allow keeps one customer's code from sending to another's agent.
-    child = Child(f"agent.{customer}", Agent, handler_timeout=10, allow=Allow())
-    return await asyncio.to_thread(system.supervisor("agents").start_child, child, exist_ok=True)
+# An empty Allow keeps one customer's code from sending to another's agent.
+agents = Keyed("customers", Agent, idle=60, keep="machine", durable=True, handler_timeout=10, allow=Allow())
+tree = Supervisor("shop", [agents])
 
 
-async def serve(system: System, customer: str, requests: list[Add | Script]) -> Basket:
-    basket = Basket()
-    for request in requests:
-        agent = await agent_for(system, customer)
+async def serve(system: System, customer: str, requests: list[str]) -> list[str]:
+    basket = []
+    for code in requests:
+        # With a key, a request that is sent twice, as by a client that missed the reply, takes effect once.
+        agent = system.ref(f"customers/{customer}").proxy(Agent, key=str(uuid.uuid4()), timeout=120)
         try:
-            basket = await agent.aio.ask(request, reply=Basket)
-            print(f"{customer}: {request} -> {basket.items}")
+            basket = await agent.run.aio(code)
+            assert await agent.run.aio(code) == basket
+            print(f"{customer}: {code} -> {basket}")
         except ActorCrashed as crash:
-            print(f"{customer}: {request} crashed the agent: {crash.exit}")
+            print(f"{customer}: {code} crashed the agent: {crash.exit}")
     return basket
 
 
 async def main(state_dir: str | None) -> None:
-    visits: dict[str, list[Add | Script]] = {
-        "ada": [Add("tea"), Add("scones"), Script("basket.sort()")],
-        "grace": [Add("coffee"), Script("basket.clear(); import os; os._exit(1)"), Add("cake")],
+    visits = {
+        "ada": ["basket += ['tea', 'scones']", "basket.sort()"],
+        "grace": ["basket.append('coffee')", "basket.clear(); import os; os._exit(1)", "basket.append('cake')"],
     }
-    # The budget is shared by all of the agents, so it is set for many customers crashing theirs.
-    async with boxwood.start(Supervisor("agents", [], max_restarts=1000), state_dir=state_dir) as system:
+    async with boxwood.start(tree, state_dir=state_dir) as system:
         baskets = await asyncio.gather(*(serve(system, customer, requests) for customer, requests in visits.items()))
+        print("the shop knows", await system.keyed("customers").aio.keys())
     for customer, basket in zip(visits, baskets, strict=True):
-        print(f"{customer} has {len(basket.items)} items")
+        print(f"{customer} has {len(basket)} items")
 
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("--state-dir", help="where the baskets are kept (default: Boxwood's state folder)")
+    parser.add_argument("--state-dir", help="where the agents are kept (default: Boxwood's state folder)")
     logging.basicConfig(level=logging.ERROR)
     asyncio.run(main(parser.parse_args().state_dir))
