@@ -14,7 +14,7 @@ from boxwood.machines.cache import folders
 from boxwood.machines.cache.free_space import check_room
 from boxwood.machines.cache.workspace import Workspace
 from boxwood.machines.images.disks import Disk
-from boxwood.machines.qemu import cpu
+from boxwood.machines.qemu import cpu, hypervisor
 from boxwood.machines.qemu.keeper import hand_to_qemu
 from boxwood.machines.qemu.template import FILES, Platform, Template
 from boxwood.machines.qemu.vm import VmFactory
@@ -25,6 +25,8 @@ from boxwood.transport.levels import LEVEL
 
 OTHER_CPU = "it was taken on another kind of CPU, or with another accelerator"
 _NEWER_GUEST = "it was taken by a newer Boxwood"
+# The snapshots of such boxes hold nothing of the user's, and every program starts from them, so the cache keeps them.
+_KEPT_UNPACKED = "prepared-interpreter-"
 
 
 class SnapshotStore:
@@ -82,6 +84,9 @@ class SnapshotStore:
 
     def _unpack(self, snapshot_id: str, record: Record) -> Template:
         disk, latest = self._disk(snapshot_id, record), self._latest
+        loads = self._factory and record.level == LEVEL and not needs_trial(record, self._factory.platform)
+        if loads and record.box.startswith(_KEPT_UNPACKED):
+            return Template(record.hardware, disk, self._cached(snapshot_id, record), suspended=True)
         check_room(self._workspace.path, sum(record.files[name].size for name in FILES))
         template = Template.temporary(self._workspace, record.hardware, disk, suspended=True, level=record.level)
         self._process.run(
@@ -94,6 +99,16 @@ class SnapshotStore:
             return self._boot(template)
         self._latest = (record, template)
         return template
+
+    def _cached(self, snapshot_id: str, record: Record) -> Path:
+        def build(folder: Path) -> None:
+            check_room(folder, sum(record.files[name].size for name in FILES))
+            self._process.run(self._store.extract, snapshot_id, {name: folder / name for name in FILES}, {})
+            hand_to_qemu(folder / "ram")
+
+        what = f"an interpreter of {describe(record.hardware.image)}"
+        key = folders.digest(snapshot_id, hypervisor.qemu_account())
+        return folders.cached(self._workspace, "templates", key, what, build)
 
     def _boot(self, template: Template) -> Template:
         booted = Template.temporary(self._workspace, template.hardware, template.disk, suspended=False, level=LEVEL)

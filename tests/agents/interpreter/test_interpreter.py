@@ -10,10 +10,11 @@ import pytest
 
 import boxwood
 from boxwood import BoxwoodError, Child, Machine, Mount, Network, Snapshots, Supervisor
-from boxwood.agents.interpreter import Interpreter, InterpreterBox, context
+from boxwood.agents.interpreter import Interpreter, InterpreterBox, context, prepare
 from boxwood.agents.interpreter.cell import MAX_OUTPUT_CHARS
 from boxwood.agents.interpreter.messages import MAX_RESULTS
 from boxwood.agents.models import ToolCall
+from boxwood.machines.snapshots.database_process import DatabaseProcess
 
 from support import programs
 
@@ -206,6 +207,14 @@ def test_cells_have_the_user_folder_and_variables_that_commands_have(shared, tmp
     code += "print([os.environ.get(name) for name in ('HOME', 'PATH', 'https_proxy')])"
     with Interpreter(machine) as python:
         assert python.run(code).stdout == python.box.exec(["python3", "-c", code]).stdout.decode() != ""
+
+
+def test_a_prepared_snapshot_is_unpacked_only_once(shared, monkeypatch):
+    prepare()
+    prepare()  # The first may have had to take it.
+    monkeypatch.setattr(DatabaseProcess, "run", lambda *_: pytest.fail("it was unpacked again"))
+    with Interpreter() as python:
+        assert value(python.run("1")) == "1"
 
 
 def test_a_coroutine_hears_the_output_and_cancelling_it_interrupts_the_cell(python):
