@@ -44,8 +44,7 @@ def keys_under(name: str) -> Names:
 
 class Database:
     def __init__(self, file: SqliteFile) -> None:
-        self.file = file
-        self._execute = file.execute
+        self.file, self._execute = file, file.execute
         self._ids = itertools.count(1)
 
     def recover(self, in_hand: Iterable[int]) -> list[str]:
@@ -109,7 +108,7 @@ class Database:
         self._execute("UPDATE mail SET attempts = ? WHERE id = ?", (attempts, mail_id))
 
     def withdraw(self, mail_id: int) -> None:
-        self._execute("DELETE FROM mail WHERE id = ?", [mail_id])
+        self.file.execute_later("DELETE FROM mail WHERE id IN ({})", "?", [mail_id])
 
     def checkpoint(self, name: str) -> bytes | None:
         value: bytes | None = self._one("SELECT value FROM checkpoints WHERE name = ?", name)
@@ -198,7 +197,8 @@ class Database:
 
     def _insert(self, mail: Mail) -> int:
         mail_id = next(self._ids)  # SQLite would use the id of a settled message again.
-        self._execute("INSERT INTO mail VALUES (?, ?, 0, 0, ?, ?, ?, ?, ?, ?, ?)", (mail_id, time.time(), *mail))
+        row = "(?, ?, 0, 0, ?, ?, ?, ?, ?, ?, ?)"
+        self.file.execute_later("INSERT INTO mail VALUES {}", row, (mail_id, time.time(), *mail))
         if mail.key is not None:
             self._execute(
                 "REPLACE INTO replies VALUES (?, ?, ?, NULL, NULL, NULL)", (mail.name, mail.key, mail.digest())

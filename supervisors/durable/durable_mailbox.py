@@ -12,6 +12,7 @@ import msgspec
 from boxwood.actors import futures
 from boxwood.actors.errors import BoxwoodError, MailboxFull, NoSuchActor
 from boxwood.actors.host.mail.address import Address
+from boxwood.actors.host.mail.answer import Answer
 from boxwood.actors.host.mail.mailbox import MAX_QUEUED_BYTES, Letter, Mailbox, Posted, Wake, run_all
 from boxwood.actors.host.mail.router import Router
 from boxwood.supervisors.durable.committer import Committer, settle
@@ -168,7 +169,8 @@ class DurableMailbox(Mailbox):
                 self._router.refuse(self._address, Letter(letter.delivery, trace=letter.trace), outcome)
             self.settle(letter)
 
-        if answers:  # A future's callback may tell a durable actor, and so wait for the committer's thread.
+        # A future's callback may tell a durable actor, and so wait for the committer's thread.
+        if any(isinstance(answer, Answer) and answer.is_submitted for answer in answers):
             self._router.timers.after(0, release)
         else:
             release()

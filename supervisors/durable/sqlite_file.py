@@ -1,8 +1,11 @@
 """The SQLite file of a tree's state: its format, its transactions and its share of the disk."""
 
+import itertools
+import math
 import os
 import sqlite3
-from collections.abc import Iterator
+import time
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
@@ -16,6 +19,9 @@ FORMAT_VERSION = 1
 RESERVE_BYTES = 16 * MIB
 
 _PAGE_BYTES = 4096
+_ROWS_PER_STATEMENT = 32
+# For so long, the free space is reckoned and not measured again.
+_MEASURE_SECONDS = 0.05
 _MAIL = "name TEXT NOT NULL, sender TEXT, kind TEXT NOT NULL, subject TEXT, wants_reply INT NOT NULL, key TEXT"
 _SCHEMA = f"""
 PRAGMA page_size = {_PAGE_BYTES};
@@ -57,7 +63,9 @@ class SqliteFile:
         self.path = path
         self._syncs: bool | None = None
         self._is_synced = False  # An earlier program may have died between a write and its sync.
-        self._free_bytes: int | None = None
+        self._free_bytes, self._measured_at = 0, -math.inf
+        self._claimed_bytes = 0  # By the open transaction.
+        self._later: dict[tuple[str, str], list[Sequence[object]]] = {}
         try:
             path.touch(mode=0o600)
             self._connection = sqlite3.connect(path, isolation_level=None, check_same_thread=False)
@@ -68,12 +76,22 @@ class SqliteFile:
                 raise
         except (OSError, sqlite3.Error) as error:
             raise StartFailed(f"{path} cannot be opened as a tree's state: {error}") from None
-        self.execute, self.executemany = self._connection.execute, self._connection.executemany
+
+    def execute(self, statement: str, values: Sequence[object] = ()) -> sqlite3.Cursor:
+        self._catch_up()
+        return self._connection.execute(statement, values)
+
+    def execute_later(self, statement: str, row: str, values: Sequence[object]) -> None:
+        """For a write whose order among other such writes does not matter. Many of a kind become one statement.
+
+        Each statement gives up the interpreter's lock, which in a busy program costs more than the write.
+        """
+        self._later.setdefault((statement, row), []).append(values)
 
     @contextmanager
     def transaction(self, *, sync: bool) -> Iterator[None]:
         """Any commit survives the program's death. With `sync`, it and all before it survive a power cut too."""
-        connection, self._free_bytes = self._connection, None
+        connection, self._claimed_bytes = self._connection, 0
         try:
             if sync != self._syncs:
                 connection.execute(f"PRAGMA synchronous = {'FULL' if sync else 'NORMAL'}")
@@ -82,11 +100,14 @@ class SqliteFile:
             connection.execute("BEGIN")
             try:
                 yield
+                self._catch_up()
                 wrote = connection.total_changes != changes
                 if sync and not (wrote or self._is_synced):  # SQLite syncs only a commit that has written something.
                     connection.execute(f"PRAGMA user_version = {FORMAT_VERSION}")
                 self.commit()
             except BaseException:
+                self._later.clear()
+                self._measured_at = -math.inf
                 connection.rollback()
                 raise
         except (OSError, sqlite3.Error) as error:
@@ -98,12 +119,15 @@ class SqliteFile:
 
     def claim_room(self, name: str, size: int) -> MailboxFull | None:
         """The refusal, if a message of this size does not fit. It is written twice: to the log, then to the file."""
-        if self._free_bytes is None:
+        needed, now = 2 * (size + _PAGE_BYTES), time.monotonic()
+        if needed > self._free_bytes or now - self._measured_at > _MEASURE_SECONDS:
             disk = os.statvfs(self.path)
-            self._free_bytes = disk.f_bavail * disk.f_frsize - self._reserve_bytes
-        if (left := self._free_bytes - 2 * (size + _PAGE_BYTES)) < 0:
+            self._measured_at = now
+            self._free_bytes = disk.f_bavail * disk.f_frsize - self._reserve_bytes - self._claimed_bytes
+        if needed > self._free_bytes:
             return MailboxFull(f"the message for {name} cannot be stored: the disk of {self.path} is full")
-        self._free_bytes = left
+        self._free_bytes -= needed
+        self._claimed_bytes += needed
         return None
 
     def shrink(self) -> None:
@@ -113,6 +137,13 @@ class SqliteFile:
 
     def close(self) -> None:
         self._connection.close()
+
+    def _catch_up(self) -> None:
+        while self._later:
+            (statement, row), rows = self._later.popitem()
+            for start in range(0, len(rows), _ROWS_PER_STATEMENT):
+                some = rows[start : start + _ROWS_PER_STATEMENT]
+                self._connection.execute(statement.format(", ".join([row] * len(some))), [*itertools.chain(*some)])
 
     def _prepare(self) -> None:
         connection, disk = self._connection, os.statvfs(self.path)

@@ -21,6 +21,8 @@ class Answer(Future[bytes]):
     accepted: Future[bytes]
     #: Where its letter went, until it has settled.
     posted: tuple[Mailbox, Letter] | None = None
+    #: It is behind a future that its asker holds, so settling it may run the asker's callbacks.
+    is_submitted = False
 
     def withdraw(self) -> bool:
         posted = self.posted
@@ -29,6 +31,7 @@ class Answer(Future[bytes]):
     def receipt(self) -> Future[None]:
         """Settles once its sender may be told that the letter is accepted, or it has failed."""
         done: Future[None] = Future()
+        self.is_submitted = True
 
         def sync(_: object) -> None:
             synced = posted[0].synced() if (posted := self.posted) else ACCEPTED
