@@ -10,7 +10,7 @@ from boxwood.machines.services.egress import Egress, Refused
 from boxwood.machines.services.proxy import Origin, Proxy
 from boxwood.machines.services.splicing import IDLE_SECONDS, splice, wait
 
-_WEB_PORTS = (80, 443)
+_SSH = b"SSH-"
 _TLS_HANDSHAKE = b"\x16"
 _HTTP_REQUEST = re.compile(rb"[A-Z]+ /")
 _OPENING_BYTES = 32
@@ -46,7 +46,7 @@ class DirectOutlet:
                 self._carry(connection, server, host, port)
 
     def _carry(self, guest: socket.socket, server: socket.socket, host: str, port: int) -> None:
-        if not (patterns := self._proxy.secret_patterns(host, port)):
+        if not self._proxy.secret_patterns(host, port):
             splice(guest, server)
             return
         guest.settimeout(IDLE_SECONDS)
@@ -54,12 +54,15 @@ class DirectOutlet:
         secure = opening.startswith(_TLS_HANDSHAKE)
         if secure or _HTTP_REQUEST.match(opening):
             self._proxy.serve_origin(guest, Origin(host, port, secure, server))
-        elif self._may_pass_unread(host, port, patterns):
+        elif self._is_allowed_ssh(server, opening, host, port):
             splice(guest, server)
         elif opening or server.recv(1):
-            self.log_refusal(f"{host} port {port} is a secret's host, and can be reached only by HTTP or HTTPS")
+            self.log_refusal(f"{host} port {port} is a secret's host, which only HTTP, HTTPS and an allowed ssh reach")
 
-    def _may_pass_unread(self, host: str, port: int, of_secrets: list[HostPattern]) -> bool:
-        """A guest can disguise a request, and the response might give a secret back. So not where the web is served."""
-        for_the_web = port in _WEB_PORTS or any(each.port for each in of_secrets)
-        return not for_the_web and any(each.matches(host, port) for each in self._allowed)
+    def _is_allowed_ssh(self, server: socket.socket, opening: bytes, host: str, port: int) -> bool:
+        """The server's greeting decides: a guest can disguise a request whose response would give a secret back."""
+        if opening and not opening.startswith(_SSH):
+            return False
+        with suppress(TimeoutError):
+            return any(each.matches(host, port) for each in self._allowed) and server.recv(4, socket.MSG_PEEK) == _SSH
+        return False

@@ -73,15 +73,15 @@ class Greeter(socketserver.BaseRequestHandler):
     def handle(self):
         self.server.visits += 1
         with suppress(OSError):
-            self.request.sendall(self.request.getsockname()[0].encode())
+            self.request.sendall(self.server.text or self.request.getsockname()[0].encode())
             while data := self.request.recv(65536):
                 self.request.sendall(data)
 
 
 @contextmanager
-def greeting(address="127.0.0.1", port=0):
+def greeting(address="127.0.0.1", port=0, text=None):
     with Server((address, port), Greeter) as server, _running(server):
-        server.visits = 0
+        server.visits, server.text = 0, text
         yield server
 
 

@@ -388,16 +388,19 @@ def test_over_plain_http_a_secret_goes_only_to_a_private_address(tmp_path, host,
 
 
 @pytest.mark.parametrize(
-    ("allow", "hosts", "passes"),
-    [(["api.test"], "api.test", True), ([], "api.test", False), (["api.test"], "api.test:{}", False)],
+    ("allow", "greeting", "opening", "passes"),
+    [
+        (["api.test"], b"SSH-2.0", b"SSH-2.0\r\n", True),
+        ([], b"SSH-2.0", b"SSH-2.0\r\n", False),
+        (["api.test"], b"220 ready", b"SSH-2.0\r\n", False),
+        (["api.test"], b"SSH-2.0", b"\r\nGET / HTTP/1.1\r\n\r\n", False),
+    ],
 )
-def test_a_secrets_host_takes_another_protocol_only_where_it_is_allowed_anyway(refusals, allow, hosts, passes):
-    with resolving(NAMES), servers.greeting() as server:
-        machine = Machine(
-            network=Network(allow=allow), secrets=[Secret("KEY", VALUE, [hosts.format(server.server_port)])]
-        )
-        response = directly(machine, "api.test", server.server_port, b"SSH-2.0\r\n")
-    assert (response, len(refusals())) == ((b"127.0.0.1SSH-2.0\r\n", 0) if passes else (b"", 1))
+def test_only_ssh_that_is_allowed_anyway_reaches_a_secrets_host_unread(refusals, allow, greeting, opening, passes):
+    with resolving(NAMES), servers.greeting(text=greeting) as server:
+        machine = Machine(network=Network(allow=allow), secrets=[Secret("KEY", VALUE, ["api.test"])])
+        response = directly(machine, "api.test", server.server_port, opening)
+    assert (response, len(refusals())) == ((greeting + opening, 0) if passes else (b"", 1))
 
 
 def test_the_hosts_ports_are_those_of_loopback_that_are_allowed_by_number():
