@@ -74,6 +74,7 @@ def musl(tmp_path_factory, home_for_the_file):
 @pytest.fixture(scope="module")
 def old(tmp_path_factory, home_for_the_file):
     """conda-forge's Python 3.9, on just enough of Debian's C library."""
+    assert shutil.which("micromamba"), "put micromamba on the PATH: it fetches this test's old Python"
     folder = tmp_path_factory.mktemp("old")
     root = add_busybox(folder / "files", "bin/sh", "bin/wget")
     create = ["micromamba", "create", "-qy", "--no-deps", "--no-pyc", "--always-copy", "--override-channels"]
