@@ -20,7 +20,7 @@ SHOP = '''
 
     import pydantic
 
-    from boxwood import Actor, Child, Pool, Supervisor, exposed
+    from boxwood import Actor, Child, Keyed, Pool, Supervisor, exposed
 
     print("noise from the import")
 
@@ -63,6 +63,15 @@ SHOP = '''
             print("noise from the end")
 
     tree = Supervisor("shop", [Child("till", Till), Supervisor("back", [Pool("more.tills", Till, 2)])])
+    class Tab(Actor):
+        total = 0
+
+        @exposed
+        def add(self, cents: int) -> str:
+            self.total += cents
+            return f"{self.key} owes {self.total}"
+
+    keyed = Supervisor("tabs", [Keyed("tab", Tab)])
     clashing = Supervisor("shop", [Child("a.b", Till), Child("a_b", Till)])
 '''
 SANDBOX_TOOLS = "run_command run_python read_file write_file edit_file list_files take_snapshot restore_snapshot"
@@ -118,6 +127,14 @@ def test_a_cancelled_call_reaches_the_method_and_a_crash_says_what_was_lost(clie
     assert error.startswith("3\n6\ntill crashed during this call, and lost all that was in its memory")
     assert "ZeroDivisionError" in error
     assert client.text("till_state") == "fresh"
+
+
+def test_the_tools_of_a_keyed_actor_take_the_key(shop, tmp_path):
+    with mcp_clients.over_stdio(f"{shop}:keyed", f"--state-dir={tmp_path}") as client:
+        assert client.tools()["tab_add"].input_schema["required"] == ["actor_key", "cents"]
+        said = [client.text("tab_add", actor_key=key, cents=5) for key in "aba"]
+        assert said == ["a owes 5", "b owes 5", "a owes 10"]
+        assert "actor_key must be a string" in client.error("tab_add", cents=5)
 
 
 def test_a_method_has_the_servers_time_limit(http_server):
