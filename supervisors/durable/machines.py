@@ -111,4 +111,5 @@ class Machines:
                     self._pause_seconds = max(_SHORTEST_PAUSE_SECONDS, seconds)
             except (BoxwoodError, OSError) as error:
                 log.warning("the space of old machines in %s is not freed yet: %s", self._folder, error)
+                self._pause_seconds *= 2
                 self._sweep_soon()
