@@ -26,6 +26,7 @@ pytest_plugins = ["pytester"]
 # Files run side by side. These go first, so that no long one is left to run alone at the end.
 # The first, which starts a host with KVM, takes a third of the whole run.
 LONGEST = ["accelerator", "snapshots", "history", "cluster", "images", "accounting", "examples", "machines"]
+LONGEST += ["interpreter", "any_image", "e2b_code", "mcp_sandbox", "e2b_pausing", "program_death", "kept_machines"]
 LONGEST += ["hostile", "earlier_releases", "desktop", "first_use", "against_otp", "shortages", "commands", "files"]
 LONGEST += ["mounts", "network", "limits", "compile_loop", "command_line", "lifecycle", "messages", "signals"]
 
