@@ -1,6 +1,6 @@
 """Erlang-style supervision for actors that each run in their own virtual machine.
 
-The public API is the names here, in `boxwood.testing`, and in the packages of `boxwood.agents`.
+The public API is the names here, in `boxwood.testing` and `boxwood.inspect`, and in the packages of `boxwood.agents`.
 Every other module is private.
 """
 

@@ -45,6 +45,10 @@ class Committer:
         self._thread = threading.Thread(target=self._run, name="boxwood-committer", daemon=True)
         self._thread.start()
 
+    @property
+    def is_stuck(self) -> bool:
+        return bool(self._stuck)
+
     def submit(
         self,
         do: Callable[[Database], T],

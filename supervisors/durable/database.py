@@ -104,6 +104,11 @@ class Database:
         query = "SELECT id, name FROM mail NOT INDEXED WHERE id > ? AND name BETWEEN ? AND ? ORDER BY id LIMIT ?"
         return self._execute(query, (after, *names, PAGE_ROWS)).fetchall()
 
+    def next_name_with_work(self, after: str) -> str | None:
+        """In sorted order, the next that has mail or a timer."""
+        names = (self._one(f"SELECT min(name) FROM {table} WHERE name > ?", after) for table in ("mail", "timers"))
+        return min(filter(None, names), default=None)
+
     def note_attempts(self, mail_id: int, attempts: int) -> None:
         self._execute("UPDATE mail SET attempts = ? WHERE id = ?", (attempts, mail_id))
 

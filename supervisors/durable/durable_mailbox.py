@@ -73,6 +73,11 @@ class DurableMailbox(Mailbox):
     def is_full(self) -> bool:
         return len(self) >= self._max_letters or self._bytes + self._unqueued_bytes >= MAX_QUEUED_BYTES
 
+    @property
+    def is_half_full(self) -> bool:
+        count, size = len(self) + len(self._arriving), self._bytes + self._unqueued_bytes
+        return 2 * count >= self._max_letters or 2 * size >= MAX_QUEUED_BYTES
+
     def id_of(self, letter: Letter) -> int | None:
         return self._ids.get(letter)
 

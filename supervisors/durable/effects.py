@@ -94,6 +94,7 @@ class Effects:
         )
 
     def _release(self, transaction: Transaction, tells: list[Acceptance] | BoxwoodError) -> None:
-        self._mailbox.cancelled_timers.difference_update(transaction.timers)
+        cancelled = [each for each, timer in transaction.timers.items() if timer is None]
+        self._mailbox.cancelled_timers.difference_update(cancelled)
         for number, (mailbox, letter) in enumerate(transaction.held):
             mailbox.arrive(letter, tells if isinstance(tells, BoxwoodError) else tells[number])

@@ -63,7 +63,7 @@ class Machines:
 
     def release(self, snapshot: str | None) -> None:
         """Any transaction that names it has been submitted. None is for a machine that has been dropped."""
-        self._unclaimed.discard(snapshot or "")
+        self._committer.submit(lambda _: None, lambda _: self._unclaimed.discard(snapshot or ""), "wait")
         self._sweep_soon()
 
     def sweep_now(self) -> Future[None]:
@@ -100,7 +100,7 @@ class Machines:
                     unclaimed = set(self._unclaimed)
                     saved = database.records().keys() - unclaimed
                 # The sync makes sure that no power cut brings back a row which names one of the others.
-                in_use = self._committer.call(lambda each: each.snapshots_in_use(), "refuse", sync=True).result()
+                in_use = self._committer.call(lambda each: each.snapshots_in_use(), "try", sync=True).result()
                 if unused := sorted(saved - in_use):
                     began, process = time.monotonic(), DatabaseProcess()
                     try:

@@ -26,9 +26,13 @@ from boxwood.supervisors.durable.machines import Machines
 from boxwood.supervisors.durable.records import Changes, StoredMail, TimerId
 from boxwood.supervisors.durable.sqlite_file import SqliteFile
 
+_MAX_NAMED = 10
+
 
 class Keys(Protocol):
     """The keys of one `Keyed`."""
+
+    are_durable: bool
 
     def note_stored_mail(self) -> None:
         """One that is not in memory has mail."""
@@ -125,8 +129,33 @@ class TreeState:
             freed = self.machines.sweep_now() if machines else futures.resolved(None)
             futures.forward(futures.all_of([ordinary, freed]), erased, lambda _: ordinary.result())
 
+        def free(machines: int | BoxwoodError) -> None:
+            if machines:
+                self.machines.sweep_now()
+
+        if self.committer.is_stuck:  # This may make the room that is needed. What waits may then store more of it.
+            self.committer.submit(lambda database: database.erase(names), free, "try", sync=True, shrink=True)
         self.committer.submit(lambda database: database.erase(names), conclude, "wait", sync=True, shrink=True)
         return erased
+
+    def warn_of_unclaimed(self) -> None:
+        """Once the declared tree is furnished: name what has mail or timers that nobody will take."""
+
+        def find(database: Database) -> list[str]:
+            names, after = list[str](), ""
+            while len(names) < _MAX_NAMED and (name := database.next_name_with_work(after)):
+                head, slash, _ = name.partition("/")
+                if slash and (keys := self.keyed.get(head)) is not None and keys.are_durable:
+                    after = keys_under(head)[1]
+                else:
+                    names, after = names if name in self.mailboxes else [*names, name], name
+            return names
+
+        def warn(names: list[str] | BoxwoodError) -> None:
+            if isinstance(names, list) and names:
+                log.warning("stored mail or timers wait until the tree has a durable actor named %s", ", ".join(names))
+
+        self.committer.submit(find, warn, "try")
 
     def figures(self, address: Address) -> dict[str, float | None]:
         names, keys = self._names(address.name), self.keyed.get(address.name)

@@ -50,9 +50,6 @@ class Key(Address):
 
     def summon(self) -> None:
         self.summoned_at = time.monotonic()
-        self.call_for_a_start()
-
-    def call_for_a_start(self) -> None:
         self._directory.want(self)
 
     def turn_away(self, router: Router, error: BoxwoodError) -> None:
@@ -71,6 +68,7 @@ class Directory(Mailbox):
     def __init__(self, router: Router, state: TreeState, keyed: Keyed, address: Address) -> None:
         super().__init__(MAX_WAITING_COMMANDS)
         self.keyed, self.address, self.state = keyed, address, state
+        self.are_durable = keyed.durable
         self._router = router
         self._room = SharedRoom(router.timers, keyed.mailbox_size)
         self._guard = threading.RLock()
@@ -109,7 +107,6 @@ class Directory(Mailbox):
         with self._guard:
             if (key := self._keys.get(name)) is None:
                 key = self._keys[name] = self._make(name)
-                self.watch(key)
             return key
 
     def attach(self, on_want: Callable[[], object] | None) -> None:
@@ -120,12 +117,10 @@ class Directory(Mailbox):
                 return
             keys, self._searched = list(self._keys.values()), 0
         for key in keys:
-            self.watch(key)
+            self._want_if_it_has_work(key)
         self.note_stored_mail()
 
-    def watch(self, key: Key) -> None:
-        """It wants to wake as soon as it has work."""
-        key.mailbox.notify(key.call_for_a_start)
+    def _want_if_it_has_work(self, key: Key) -> None:
         if key.has_work:
             self.want(key)
 
@@ -143,7 +138,6 @@ class Directory(Mailbox):
             self._search()
             while self._wanting:
                 key, _ = self._wanting.popitem(last=False)
-                key.mailbox.notify(key.call_for_a_start)
                 if key.has_work:  # An ask may have expired meanwhile.
                     self.awake.add(key)
                     return key
@@ -167,10 +161,9 @@ class Directory(Mailbox):
             self.awake.discard(key)
             self._remembered.append(key)
         if retry_seconds:
-            key.mailbox.notify(key.call_for_a_start)
-            self._router.timers.after(retry_seconds, lambda: self.watch(key))
+            self._router.timers.after(retry_seconds, lambda: self._want_if_it_has_work(key))
         else:
-            self.watch(key)
+            self._want_if_it_has_work(key)
 
     def note_stored_mail(self) -> None:
         with self._guard:
@@ -203,7 +196,7 @@ class Directory(Mailbox):
             mailbox = DurableKeyMailbox(self._router, self.state.committer, key, size, drain_seconds)
         else:
             mailbox = KeyMailbox(keyed.mailbox_size)
-        mailbox.room, mailbox.closed = self._room, self.closed
+        mailbox.room, mailbox.on_mail, mailbox.closed = self._room, lambda: self.want(key), self.closed
         key.mailbox, key.store = mailbox, self.state
         if isinstance(mailbox, DurableKeyMailbox):
             self.state.open(mailbox)

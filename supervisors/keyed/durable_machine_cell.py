@@ -18,6 +18,7 @@ from boxwood.transport.exit import Exit
 # Messages that are already waiting share one stored machine, up to these limits.
 MAX_BATCH_MESSAGES = 100
 MAX_BATCH_SECONDS = 1.0
+MAX_BATCH_TELLS = 1000
 
 
 class DurableMachineCell(DurableWorker, MachineCell):
@@ -48,9 +49,12 @@ class DurableMachineCell(DurableWorker, MachineCell):
             self._record(None)
 
     def release(self, exit: Exit) -> None:
-        """It goes back to its stored machine, so the whole batch is handled again. The last in it takes the blame."""
+        """It goes back to its stored machine, so the whole batch is handled again. The last in it takes the blame.
+
+        None does if the machine could not be stored, or the batch was still waiting for that.
+        """
         batch, self._batch = self._batch, []
-        blamed = batch.pop().letter if batch and not self.in_hand else None
+        blamed = batch.pop().letter if batch and not self.in_hand and self._failed_at is None else None
         super().release(exit)
         if blamed:
             self.had_message = True
@@ -64,6 +68,9 @@ class DurableMachineCell(DurableWorker, MachineCell):
         mailbox, last, _ = self._batch[-1]
         has_room = len(self._batch) < MAX_BATCH_MESSAGES and time.monotonic() - self._batch_began < MAX_BATCH_SECONDS
         is_tell = last.answer is None and mailbox.id_of(last) is not None
+        told = self.context.effects.open.held if self.context.effects.open else []
+        if len(told) >= MAX_BATCH_TELLS or any(each.is_half_full for each, _ in told):
+            return False  # Only the commit frees the room that those tells hold.
         return has_room and is_tell and mailbox.next_is_stored() and not (self.stopping or self.retired)
 
     def _record(self, snapshot: str | None) -> None:

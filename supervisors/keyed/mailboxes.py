@@ -4,8 +4,9 @@ from __future__ import annotations
 
 import threading
 from collections.abc import Iterable
+from concurrent.futures import Future
 
-from boxwood.actors.host.mail.mailbox import MAX_QUEUED_BYTES, Letter, Mailbox, Posted
+from boxwood.actors.host.mail.mailbox import MAX_QUEUED_BYTES, Letter, Mailbox, Posted, Wake
 from boxwood.actors.host.mail.timers import Timers
 from boxwood.supervisors.durable.durable_mailbox import DurableMailbox
 
@@ -49,6 +50,14 @@ class SharedRoom:
 
 class _Sharing(Mailbox):
     room: SharedRoom
+    #: Called when letters have joined the queue, whether or not it has a reader.
+    on_mail: Wake
+    _announced = 0
+
+    def put(self, letter: Letter, *, park: bool = False, force: bool = False) -> Posted | Future[Posted]:
+        if (posted := super().put(letter, park=park, force=force)) is Posted.QUEUED:
+            self.on_mail()
+        return posted
 
     def settle(self, letter: Letter) -> None:
         self.room.discard(letter)
@@ -71,6 +80,11 @@ class _Sharing(Mailbox):
     def _append(self, letter: Letter) -> None:
         self.room.add(letter)
         super()._append(letter)
+
+    def _catch_up(self) -> list[Wake]:
+        after = super()._catch_up()
+        is_news, self._announced = self._serial > self._announced, self._serial
+        return [*after, self.on_mail] if is_news else after
 
 
 class KeyMailbox(_Sharing):

@@ -90,6 +90,8 @@ class Runtime:
                 self._servers.enter_context(metrics.serving(self.router, self._tree.name, *self._metrics_at))
             self.cell_factory.prepare(self._tree)
             self.cell_factory.furnish(self._tree, self.router.find(self._tree.name))
+            if stored := self.cell_factory.stored:
+                stored.warn_of_unclaimed()
             self.cell_factory.reserve(self._tree)
             serve_connection = functools.partial(session.serve, self.router)
             operations = Operations(self, self._top, serve_connection, self._class_of, self._manage_state)

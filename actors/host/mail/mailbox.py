@@ -113,11 +113,6 @@ class Mailbox:
         run_all(after)
         return letter
 
-    def notify(self, wake: Wake) -> None:
-        """Have `wake` called once when a letter comes, for a reader that has yet to start."""
-        with self._lock:
-            self._idle[wake] = None
-
     def letters(self) -> list[Letter]:
         """Those that wait for a reader."""
         with self._lock:

@@ -169,6 +169,25 @@ def test_timers_outlive_crashes_and_runs_and_a_cancelled_one_never_fires(run, pr
     assert all_heard(probe) == [1, 2]
 
 
+def test_a_timer_that_is_cancelled_before_its_own_commit_never_fires(host_stage):
+    a = host_stage.start(host_stage.puppet("a", durable=True)).ref("a")
+    host_stage.hold(a, "self.timer = self.send_after(0.2, 'self.seen.append(1)')")
+    cancelling = a.submit("self.timer.cancel(); time.sleep(0.4)")
+    host_stage.gate.set()
+    cancelling.result()
+    assert a.ask("self.seen") == []
+
+
+def test_what_is_stored_for_a_name_that_has_left_the_tree_is_named_at_the_start(run, caplog):
+    keyed = boxwood.Keyed("k", HostPuppet, durable=True)
+    with run(Pool("pool", HostPuppet, 2, durable=True), keyed) as system:
+        for name in ("pool.1", "pool.2", "k/a"):
+            system.ref(name).ask("self.timer = self.send_after(999, 1)")
+    with run(Pool("pool", HostPuppet, 1, durable=True), keyed):
+        pass
+    assert caplog.messages == ["stored mail or timers wait until the tree has a durable actor named pool.2"]
+
+
 def test_stored_timers_count_against_the_quota(run, monkeypatch):
     monkeypatch.setattr(durable_context, "MAX_HANDLES", 3)
     with run(Child("a", HostPuppet, durable=True)) as system:

@@ -199,3 +199,26 @@ def test_a_full_disk_refuses_the_tell_that_does_not_fit_and_loses_nothing(tmp_pa
     refused, refused_while_stuck, settled = ran.stdout.splitlines()
     assert re.fullmatch("the message for a cannot be stored: the disk of .* is full", refused)
     assert ("disk is full" in refused_while_stuck, settled) == (True, "settled")
+
+
+def test_deleting_a_key_makes_room_on_a_full_disk(tmp_path):
+    body = """
+    import logging
+    stuck, sys.gate = threading.Event(), threading.Event()
+    logging.getLogger("boxwood").addFilter(lambda record: "until that is mended" in record.msg and stuck.set())
+
+    with start(Supervisor("app", [Keyed("k", HostPuppet, durable=True)]), state_dir="state") as system:
+        system.ref("k/large").ask("self.checkpoint(bytes(2_000_000))")
+        system.keyed("k").delete("nobody")  # Empties SQLite's log.
+        settling = system.ref("k/small").submit("sys.gate.wait(); self.checkpoint(bytes(500_000)); 'settled'")
+        disk = os.statvfs(".")
+        with open("filler", "wb") as filler:
+            filler.write(bytes(disk.f_bavail * disk.f_frsize - 200_000))
+        sys.gate.set()
+        stuck.wait()
+        system.keyed("k").delete("large")
+        say(settling.result())
+    """
+    (tmp_path / "disk").mkdir()
+    ran = run_program(tmp_path, body, folders.on_a_small_disk(tmp_path / "disk", 8))
+    assert ran.stdout == "settled\n", ran.stderr

@@ -139,4 +139,10 @@ def test_a_key_whose_machine_cannot_be_stored_stays_awake_and_holds_back_its_rep
             with pytest.raises(SnapshotFailed, match="k/ada stays awake, since the disk is full"):
                 system.keyed("k").sleep("ada")
         assert system.ref("k/ada").exec("cat /root/notes").stdout == b"1\n"
+        with monkeypatch.context() as full:
+            full.setattr(SnapshotStore, "save", refuse)
+            system.ref("k/ada").tell(REMEMBER.format(2))
+            system.stop()
+    with run(durable=True) as system:  # A stop that could not store the machine has cost the message nothing.
+        assert system.ref("k/ada").ask(RECALL, timeout=None) == [[1, 2], [1, 2]]
         system.keyed("k").delete("ada")

@@ -139,6 +139,26 @@ def test_a_key_that_cannot_start_fails_its_askers_and_keeps_its_stored_tells(hos
     assert system.ref("k/a").ask("self.seen") == [1] * durable
 
 
+def test_a_key_that_has_recovered_takes_mail_after_its_retry_was_due(host_stage, tmp_path, monkeypatch):
+    monkeypatch.setattr(keyed_cell, "_BACKOFF", boxwood.Backoff(0.3, 0.3))
+    flag = tmp_path / "flag"
+    system = host_stage.start(keyed(host_stage, durable=True, on_start=f"os.stat({str(flag)!r})"))
+    system.ref("k/a").tell("1")
+    with pytest.raises(StartFailed):
+        system.ref("k/a").ask("2")
+    flag.touch()
+    system.ref("k/a").ask("3")
+    system.ref("k/b").tell("self.send_after(0.4, 'self.note(4)')")
+    assert (host_stage.heard(), system.ref("k/a").ask("5")) == (4, 5)
+
+
+def test_a_key_with_concurrency_takes_a_second_message_beside_its_first(stage):
+    key = stage.start(keyed(stage, concurrency=2)).ref("k/a")
+    stage.hold(key)
+    assert key.ask("1") == 1
+    stage.gate.set()
+
+
 def test_a_durable_timer_wakes_a_key_that_has_left_memory(host_stage, monkeypatch):
     monkeypatch.setattr(directory, "_REMEMBERED_KEYS", 0)
     system = host_stage.start(keyed(host_stage, durable=True))
