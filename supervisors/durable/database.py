@@ -219,6 +219,8 @@ class Database:
 
     def _settle(self, name: str, settlement: Settlement) -> None:
         mail_id, key, outcome, is_dead_letter = settlement
+        if mail_id is None:
+            return
         if is_dead_letter and isinstance(outcome, BoxwoodError):
             query = f"INSERT INTO dead_letters SELECT NULL, ?, ?, ?, {_MAIL} FROM mail WHERE id = ?"
             self._execute(query, (*_about(outcome), mail_id))

@@ -68,11 +68,8 @@ class DurableWorker(Worker):
             super().settle(source, letter, result)
 
     def commit(self, handled: Sequence[Handled], machine: StoredMachine | None = None) -> None:
-        committed, size = self.context.effects.commit(handled, machine)
-        size += _MESSAGE_BYTES
         with self.lock:
-            self._uncommitted_bytes += size
-        committed.add_done_callback(lambda _: self._note_commit(size))
+            self._uncommitted_bytes += _MESSAGE_BYTES + self.context.effects.commit(handled, machine, self._note_commit)
 
     def release(self, exit: Exit) -> None:
         self.state.in_hand.unmark(self)
@@ -87,7 +84,7 @@ class DurableWorker(Worker):
     def _note_commit(self, size: int) -> None:
         with self.lock:
             was_held_up = self._uncommitted_bytes > _MAX_UNCOMMITTED_BYTES
-            self._uncommitted_bytes -= size
+            self._uncommitted_bytes -= _MESSAGE_BYTES + size
         if was_held_up:
             self.wake()
 

@@ -13,7 +13,7 @@ from boxwood.actors import futures
 from boxwood.actors.errors import BoxwoodError, MailboxFull, NoSuchActor
 from boxwood.actors.host.mail.address import Address
 from boxwood.actors.host.mail.answer import Answer
-from boxwood.actors.host.mail.mailbox import MAX_QUEUED_BYTES, Letter, Mailbox, Posted, Wake, run_all
+from boxwood.actors.host.mail.mailbox import MAX_QUEUED_BYTES, Letter, Mailbox, Posted, Storing, Wake, run_all
 from boxwood.actors.host.mail.router import Router
 from boxwood.supervisors.durable.committer import Committer, settle
 from boxwood.supervisors.durable.database import Database
@@ -42,7 +42,7 @@ class DurableMailbox(Mailbox):
         self._behind_backlog: OrderedDict[Letter, None] = OrderedDict()
         self._unqueued_bytes = 0
         # Each sender's wait for its letter to be stored.
-        self._senders: dict[Letter, Future[Posted]] = {}
+        self._senders: dict[Letter, Storing] = {}
         # Tells that have room, and are stored with their sender's transaction.
         self._held: set[Letter] = set()
         self._ids: dict[Letter, int] = {}
@@ -85,27 +85,21 @@ class DurableMailbox(Mailbox):
         with self._lock:
             return next(iter(self._queued), None) in self._ids
 
-    def put(self, letter: Letter, *, park: bool = False, force: bool = False) -> Posted | Future[Posted]:
+    def put(self, letter: Letter, *, park: bool = False, force: bool = False) -> Posted | Storing | Future[Posted]:
         """Closed, it still stores tells and events, for the actor's next start."""
-        stored: Future[Posted] = Future()
         with self._lock:
             if self.closed and (letter.answer or not self._mail(letter)):
                 return Posted.CLOSED
-            fits = force or (not self._parked and self._fits(letter))
-            if not (fits or park):
-                return Posted.FULL
-            self._senders[letter] = stored
-            if fits:
-                self._append(letter)
-            else:
-                self._parked[letter] = room = Future[Posted]()
-        if not fits:
-            room.add_done_callback(lambda _: self._note_room(letter, room.result()))
-        elif letter in self._held:
-            self._note_room(letter, Posted.QUEUED)
+            if not force and (self._parked or not self._fits(letter)):
+                return self._park(letter) if park else Posted.FULL
+            self._append(letter)
+            if letter in self._held:
+                return Posted.QUEUED
+            self._senders[letter] = storing = Storing()
+            storing.set_running_or_notify_cancel()
         if not park:
-            stored.add_done_callback(functools.partial(self._lose_if_refused, letter))
-        return stored
+            storing.add_done_callback(functools.partial(self._lose_if_refused, letter))
+        return storing
 
     def hold(self, letter: Letter) -> None:
         """When this tell is put, it only gets room. Its sender stores it, and must call `arrive` in any case."""
@@ -127,8 +121,12 @@ class DurableMailbox(Mailbox):
             self._delete(outcome)
         if isinstance(outcome, Repeat) and (earlier := outcome.outcome) is not None and (answer := letter.answer):
             self._router.timers.after(0, lambda: settle(answer, earlier))
-        if sender:
-            settle(sender, MailboxFull(str(outcome)) if type(outcome) is BoxwoodError else _posted(outcome))
+        if sender and isinstance(outcome, BoxwoodError):
+            error = MailboxFull(str(outcome)) if type(outcome) is BoxwoodError else outcome
+            for future in filter(None, [letter.answer, sender]):
+                futures.fail(future, error)
+        elif sender:
+            futures.resolve(sender, b"")
         if self.closed:
             self._dismiss(letter)
         run_all(after)
@@ -153,9 +151,9 @@ class DurableMailbox(Mailbox):
             repeats = [letter for each in self._repeats.values() for letter in each]
             return [*self._queued, *self._behind_backlog, *repeats]
 
-    def settlement(self, letter: Letter, outcome: Outcome) -> Settlement | None:
+    def settlement(self, letter: Letter, outcome: Outcome) -> Settlement:
         if (mail_id := self._ids.get(letter)) is None:
-            return None
+            return Settlement(None, None, outcome, is_dead_letter=False)
         is_awaited = (letter.answer and not letter.answer.done()) or letter.key in self._repeats
         return Settlement(mail_id, letter.key, outcome, not (isinstance(outcome, bytes) or is_awaited))
 
@@ -293,12 +291,24 @@ class DurableMailbox(Mailbox):
         if mail_id is not None:
             self._committer.submit(lambda database: database.withdraw(mail_id), _ignore, "wait", sync=True)
 
-    def _note_room(self, letter: Letter, posted: Posted) -> None:
-        if (posted is not Posted.QUEUED or letter in self._held) and (sender := self._senders.pop(letter, None)):
-            futures.resolve(sender, posted)
+    def _park(self, letter: Letter) -> Future[Posted]:
+        """Its sender waits for room, and then for it to be stored."""
+        self._parked[letter] = room = Future[Posted]()
+        if letter in self._held:
+            return room
+        self._senders[letter] = storing = Storing()
+        posted = futures.forward(storing, Future[Posted](), lambda _: Posted.QUEUED)
 
-    def _lose_if_refused(self, letter: Letter, stored: Future[Posted]) -> None:
-        if isinstance(error := stored.exception(), BoxwoodError):
+        def unless_admitted(_: object) -> None:
+            if room.result() is not Posted.QUEUED:
+                del self._senders[letter]
+                futures.resolve(posted, room.result())
+
+        room.add_done_callback(unless_admitted)
+        return posted
+
+    def _lose_if_refused(self, letter: Letter, storing: Future[bytes]) -> None:
+        if isinstance(error := storing.exception(), BoxwoodError):
             self._router.refuse(self._address, letter, error)
 
     def _dismiss(self, letter: Letter) -> None:
@@ -372,10 +382,6 @@ def _letter(stored: StoredMail) -> Letter:
     letter = Letter(stored.mail.delivery(), len(stored.mail.payload), key=stored.mail.key)
     letter.attempts = stored.attempts
     return letter
-
-
-def _posted(outcome: Acceptance | None) -> Posted | BoxwoodError:
-    return outcome if isinstance(outcome, BoxwoodError) else Posted.QUEUED
 
 
 def _ignore(_: object) -> None:

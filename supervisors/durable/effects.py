@@ -6,7 +6,6 @@ from concurrent.futures import Future
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
-from boxwood.actors import futures
 from boxwood.actors.errors import BoxwoodError, NoSuchActor
 from boxwood.actors.host.mail.mailbox import Letter
 from boxwood.actors.host.mail.router import ACCEPTED
@@ -56,14 +55,15 @@ class Effects:
             self._submit(transaction, [], lambda error: settle(done, error or b""))
             return done
 
-    def commit(self, handled: Sequence[Handled], machine: StoredMachine | None = None) -> tuple[Future[None], int]:
-        """Settle these letters with all that has been gathered. Gives the commit, and the bytes that wait for it."""
-        done: Future[None] = Future()
+    def commit(self, handled: Sequence[Handled], machine: StoredMachine | None, then: Callable[[int], None]) -> int:
+        """Settle these letters with all that has been gathered. Gives its size, as `then` gets it after the commit."""
         with self._lock:
             transaction, self.open = self.open or Transaction(), None
             transaction.machine = machine
-            self._submit(transaction, handled, lambda _: futures.resolve(done, None))
-        return done, transaction.size
+            transaction.settled = [each.mailbox.settlement(each.letter, each.outcome) for each in handled]
+            size = transaction.size
+            self._submit(transaction, handled, lambda _: then(size))
+        return size
 
     def end(self) -> None:
         """The incarnation is over, so what it has not committed never happened."""
@@ -75,14 +75,11 @@ class Effects:
     def _submit(
         self, transaction: Transaction, handled: Sequence[Handled], then: Callable[[BoxwoodError | None], None]
     ) -> None:
-        settlements = [each.mailbox.settlement(each.letter, each.outcome) for each in handled]
-        transaction.settled = [each for each in settlements if each]
-
         def conclude(tells: list[Acceptance] | BoxwoodError) -> None:
             error = tells if isinstance(tells, BoxwoodError) else None
             self._release(transaction, tells)
-            for (mailbox, letter, outcome), settlement in zip(handled, settlements, strict=True):
-                is_dead_letter = bool(settlement and settlement.is_dead_letter and not error)
+            for (mailbox, letter, outcome), settlement in zip(handled, transaction.settled, strict=True):
+                is_dead_letter = settlement.is_dead_letter and not error
                 mailbox.conclude(letter, error or outcome, is_dead_letter=is_dead_letter)
             if dues := [timer.due for timer in transaction.timers.values() if timer]:
                 self._state.alarm.ring_by(min(dues))

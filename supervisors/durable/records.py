@@ -77,7 +77,8 @@ Acceptance = int | Repeat | BoxwoodError
 
 
 class Settlement(NamedTuple):
-    id: int
+    #: None for a letter that is not stored.
+    id: int | None
     key: str | None
     outcome: Outcome
     #: It has failed, and no asker will hear of that.

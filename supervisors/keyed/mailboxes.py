@@ -6,7 +6,7 @@ import threading
 from collections.abc import Iterable
 from concurrent.futures import Future
 
-from boxwood.actors.host.mail.mailbox import MAX_QUEUED_BYTES, Letter, Mailbox, Posted, Wake
+from boxwood.actors.host.mail.mailbox import MAX_QUEUED_BYTES, Letter, Mailbox, Posted, Storing, Wake
 from boxwood.actors.host.mail.timers import Timers
 from boxwood.supervisors.durable.durable_mailbox import DurableMailbox
 
@@ -54,7 +54,7 @@ class _Sharing(Mailbox):
     on_mail: Wake
     _announced = 0
 
-    def put(self, letter: Letter, *, park: bool = False, force: bool = False) -> Posted | Future[Posted]:
+    def put(self, letter: Letter, *, park: bool = False, force: bool = False) -> Posted | Storing | Future[Posted]:
         if (posted := super().put(letter, park=park, force=force)) is Posted.QUEUED:
             self.on_mail()
         return posted

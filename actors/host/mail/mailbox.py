@@ -58,6 +58,10 @@ class Posted(enum.Enum):
     WITHDRAWN = enum.auto()
 
 
+class Storing(Future[bytes]):
+    """The letter has room, and is accepted once it is on disk. If that fails, its asker is told too."""
+
+
 class Mailbox:
     """Futures are settled and readers are woken outside the lock, since both run others' code."""
 
@@ -78,7 +82,7 @@ class Mailbox:
     def __len__(self) -> int:
         return len(self._queued)
 
-    def put(self, letter: Letter, *, park: bool = False, force: bool = False) -> Posted | Future[Posted]:
+    def put(self, letter: Letter, *, park: bool = False, force: bool = False) -> Posted | Storing | Future[Posted]:
         """Queue a letter. With `park`, one that does not fit waits its turn, behind the future given."""
         with self._lock:
             if self.closed:

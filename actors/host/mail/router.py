@@ -21,7 +21,7 @@ from boxwood.actors.errors import AlreadyStarted, BoxwoodError, MailboxFull, NoS
 from boxwood.actors.host.checkpoints.store import Checkpoints
 from boxwood.actors.host.mail.address import Address
 from boxwood.actors.host.mail.incarnation import Incarnation
-from boxwood.actors.host.mail.mailbox import Letter, Posted
+from boxwood.actors.host.mail.mailbox import Letter, Posted, Storing
 from boxwood.actors.host.mail.spans import MessageTrace, Tracer
 from boxwood.actors.host.mail.timers import Timers
 from boxwood.actors.host.mail.topics import Topics
@@ -224,6 +224,8 @@ class Router:
             if posted is Posted.CLOSED:
                 self.refuse(address, letter, _finished(address))
             return ACCEPTED
+        if isinstance(posted, Storing):
+            return posted
         accepted: Future[bytes] = Future()
         withdraw = functools.partial(address.mailbox.withdraw, letter, parked_only=True)
         timer = self.timers.deadline(WAIT_FOR_ROOM_SECONDS, lambda: withdraw(outcome=Posted.FULL))
