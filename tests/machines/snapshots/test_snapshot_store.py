@@ -21,7 +21,7 @@ from boxwood.actors.image import Step
 from boxwood.agents.history import recorder
 from boxwood.machines.images.interpreter import Python
 from boxwood.machines.snapshots.database import Database, Record
-from boxwood.transport import archive, control, exit, requests
+from boxwood.transport import archive, control, exit, network, requests
 from boxwood.transport import frames as mailbox_frames
 
 from support.folders import on_a_small_disk
@@ -221,7 +221,7 @@ def test_format_1_still_opens(tmp_path):
 
 
 def frames():
-    modules = (control, mailbox_frames, requests, archive, exit, recorder)
+    modules = (control, network, mailbox_frames, requests, archive, exit, recorder)
     classes = {each for module in modules for each in vars(module).values() if hasattr(each, "__struct_fields__")}
     return {" ".join([each.__name__, *each.__struct_fields__]) for each in classes}
 
