@@ -23,6 +23,8 @@ _PRELOADED = (
 )
 # Each of these timers would wake an idle machine. The heartbeat is its watchdog.
 _QUIET = {"kernel/watchdog": "0", "vm/compaction_proactiveness": "0", "vm/stat_interval": "60"}
+# No device needs low addresses, so none are held back for one.
+_ALL_MEMORY = {"vm/lowmem_reserve_ratio": "0 0 0 0 0"}
 # Soft and hard. Some programs close every descriptor up to the soft limit as they start, so it is no higher.
 _OPEN_FILES = (65_536, 1_048_576)
 _PORT_WAIT_SECONDS = 30
@@ -36,7 +38,7 @@ def main() -> None:
     for name, target in [("fd", ""), ("stdin", "/0"), ("stdout", "/1"), ("stderr", "/2")]:
         os.symlink(f"/proc/self/fd{target}", f"/dev/{name}")
     kernel.bring_up_loopback()
-    for setting, value in _QUIET.items():
+    for setting, value in (_QUIET | _ALL_MEMORY).items():
         with suppress(OSError):
             Path("/proc/sys", setting).write_text(value)
     resource.setrlimit(resource.RLIMIT_NOFILE, _OPEN_FILES)

@@ -6,7 +6,8 @@ from xml.etree.ElementTree import Element, SubElement, tostring
 import msgspec
 
 _QEMU_NAMESPACE = "http://libvirt.org/schemas/domain/qemu/1.0"
-_KERNEL_ARGUMENTS = "console=ttyS0 quiet loglevel=1 panic=-1 reboot=t"
+# The kernel's tracing filesystem would pin 9 MiB in every guest, mounted or not.
+_KERNEL_ARGUMENTS = "console=ttyS0 quiet loglevel=1 panic=-1 reboot=t initcall_blacklist=tracer_init_tracefs"
 # Emulation has no speculation to guard against and is no security boundary, and each of these guards is dear there.
 _EMULATED_ARGUMENTS = (
     "nokaslr mitigations=off init_on_alloc=0 hardened_usercopy=off randomize_kstack_offset=off cryptomgr.notests"
