@@ -50,7 +50,7 @@ def is_async(function: Callable[..., Any]) -> bool:
 @functools.lru_cache(maxsize=1024)
 def methods_of(cls: type) -> Mapping[str, "Method"]:
     """An override is exposed only if it says so itself. Raises `TypeError` for an annotation that cannot work."""
-    members = {name: value for base in reversed(cls.__mro__) for name, value in vars(base).items()}
+    members = {name: value for base in reversed(cls.__mro__[:-1]) for name, value in vars(base).items()}
     methods = {}
     for name, value in members.items():
         if isinstance(value, staticmethod | classmethod) and hasattr(value.__func__, _MARK):
