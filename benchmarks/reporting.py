@@ -12,10 +12,17 @@ from pathlib import Path
 from boxwood.machines.qemu.accelerator import choose
 
 
+def cpu_name() -> str:
+    return re.findall(r"model name\s*: (.*)", Path("/proc/cpuinfo").read_text())[0].strip()
+
+
+def accelerator_name() -> str:
+    return "KVM" if choose() == "kvm" else "software emulation (TCG)"
+
+
 def describe_host() -> None:
-    cpu = re.findall(r"model name\s*: (.*)", Path("/proc/cpuinfo").read_text())[0]
-    accelerator = "KVM" if choose() == "kvm" else "software emulation (TCG)"
-    print(f"{len(os.sched_getaffinity(0))} cores of {cpu}, Python {platform.python_version()}, {accelerator}\n")
+    cores = len(os.sched_getaffinity(0))
+    print(f"{cores} cores of {cpu_name()}, Python {platform.python_version()}, {accelerator_name()}\n")
 
 
 def timed(action: Callable[[], object]) -> float:

@@ -6,16 +6,19 @@ import queue
 import subprocess
 import sys
 import time
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from unittest import mock
 
 from reporting import timed
 
 import boxwood
-from boxwood import Actor, Child, Pool, Supervisor
+from boxwood import Actor, Child, Machine, Pool, Ref, Supervisor
 from boxwood.machines import local_backend
 from boxwood.machines.qemu import vm
 from contenders import method
+from contenders.async_echo import AsyncEcho
 from contenders.echo import Echo, Listener
 
 _EVENTS = 50
@@ -31,22 +34,45 @@ class Counter(Actor):
         self._heard.put(message)
 
 
-def speed(isolation: str) -> method.Samples:
-    def ask_many(count: int) -> None:
-        for future in [box.submit(method.MESSAGE) for _ in range(count)]:
-            future.result()
+def prepare() -> method.Samples:
+    """Fills the cache."""
+    with boxwood.start(_ONE_BOX) as system:
+        system.ref("echo").ask(method.MESSAGE)
+    return {}
 
-    with boxwood.start(_ONE_BOX, isolation=isolation) as system:
-        box = system.ref("echo")
-        time.sleep(method.REST_SECONDS)
-        return {"call": method.calls(lambda: box.ask(method.MESSAGE)), "rate": method.rates(ask_many)}
+
+def speed(isolation: str) -> method.Samples:
+    def rates(box: Ref) -> list[float]:
+        return method.rates(
+            lambda count: [each.result() for each in [box.submit(method.MESSAGE) for _ in range(count)]]
+        )
+
+    with _rested(Child("echo", Echo, redeliver=1), isolation) as box:
+        samples = {**method.calls(lambda: box.ask(method.MESSAGE)), "rate": rates(box)}
+    for measure, kind in {"rate, concurrency=32": Echo, "rate, concurrency=32, async handler": AsyncEcho}.items():
+        with _rested(Child("echo", kind, concurrency=32), isolation) as box:
+            for _ in range(method.CALLS // 4):
+                box.ask(method.MESSAGE)
+            samples[measure] = rates(box)
+    return samples
+
+
+def turnover(kind: type[Echo] = Echo, machine: Machine | None = None) -> method.Samples:
+    """Messages per second, when each gets a machine that has seen no other."""
+    with boxwood.start(Supervisor("bench", [Pool("echo", kind, 2, max_messages=1, machine=machine)])) as system:
+
+        def turn_over(count: int) -> None:
+            assert all(reply == method.MESSAGE for _, reply in system.ref("echo").map([method.MESSAGE] * count))
+
+        turn_over(min(8, method.TURNOVERS))
+        return {"turnover": [method.TURNOVERS / timed(lambda: turn_over(method.TURNOVERS))]}
 
 
 def recovery(isolation: str) -> method.Samples:
     memory = _idle_mib(isolation)
     with boxwood.start(_ONE_BOX, isolation=isolation) as system:
         seconds = method.restarts(lambda: system.status()["echo"].pid, lambda: system.ref("echo").ask(method.MESSAGE))
-    return {"restart": seconds, "memory": [memory]} | ({"turnover": [_turnover()]} if isolation == "vm" else {})
+    return {"restart": seconds, "memory": [memory]}
 
 
 def first_answer() -> method.Samples:
@@ -59,7 +85,8 @@ def first_answer() -> method.Samples:
         return seconds
 
     command = [sys.executable, "-m", "boxwood", "run", Path(__file__).with_name("first_answer.py")]
-    return {"run": [run() for _ in range(6)][1:], "cold boot": cold_boots(3)}
+    runs, boots = (1, 1) if method.SMOKE else (5, 3)
+    return {"run": [run() for _ in range(1 + runs)][1:], "cold boot": cold_boots(boots)}
 
 
 def cold_boots(count: int) -> list[float]:
@@ -74,7 +101,7 @@ def cold_boots(count: int) -> list[float]:
 
 
 def crowd(size: str) -> method.Samples:
-    names, heard = [f"echo{n}" for n in range(int(size))], queue.SimpleQueue()
+    names, heard = [f"echo{n}" for n in range(method.crowd_size(size))], queue.SimpleQueue()
     audiences = [count for count in (5, 50) if count <= len(names)]
     topics = [[f"to.{count}" for count in audiences if number < count] for number in range(len(names))]
     boxes = [Child(name, Listener, args=[each]) for name, each in zip(names, topics, strict=True)]
@@ -82,7 +109,9 @@ def crowd(size: str) -> method.Samples:
     with boxwood.start(Supervisor("bench", [Child("counter", Counter, args=[heard]), *boxes])) as system:
         answered = [system.ref(name).ask(name) for name in names] == names
         samples = {"start": [time.perf_counter() - began], "answered": [len(names) * answered]}
-        samples["idle"] = [method.idle_cores()]
+        method.let_crowd_settle()
+        if size == "100":  # Only these have bare VMs to be compared with.
+            samples["idle"] = [method.idle_cores()]
         samples["memory"] = [method.private_mib(method.family())]
 
         def publish(count: int) -> None:
@@ -109,12 +138,8 @@ def _idle_mib(isolation: str) -> float:
         return (method.private_mib([os.getpid(), *pids]) - before) / method.IDLERS
 
 
-def _turnover() -> float:
-    """Messages per second, when each gets a machine that has seen no other."""
-    with boxwood.start(Supervisor("bench", [Pool("echo", Echo, 2, max_messages=1)])) as system:
-
-        def turn_over(count: int) -> None:
-            assert all(reply == method.MESSAGE for _, reply in system.ref("echo").map([method.MESSAGE] * count))
-
-        turn_over(8)
-        return method.TURNOVERS / timed(lambda: turn_over(method.TURNOVERS))
+@contextmanager
+def _rested(child: Child, isolation: str) -> Iterator[Ref]:
+    with boxwood.start(Supervisor("bench", [child]), isolation=isolation) as system:
+        time.sleep(method.REST_SECONDS)
+        yield system.ref("echo")

@@ -45,7 +45,7 @@ class Bare(VmFactory):
 
 def speed() -> method.Samples:
     with running() as bare, closing(bare.restore(bare.create())) as machine:
-        return {"call": method.calls(lambda: _echo(machine))}
+        return method.calls(lambda: _echo(machine))
 
 
 def recovery() -> method.Samples:
@@ -55,20 +55,21 @@ def recovery() -> method.Samples:
             return timed(lambda: bare.restore(machine))
 
     with running() as bare:
-        return {"restart": [restore() for _ in range(method.KILLS)], "turnover": [_turnover(bare)]}
+        return {"restart": [restore() for _ in range(method.KILLS)]}
 
 
 def crowd(size: str) -> method.Samples:
     with running() as bare, ExitStack() as alive, ThreadPoolExecutor(2) as makers:
-        machines = list(makers.map(lambda _: bare.restore(bare.create()), range(int(size))))
+        machines = list(makers.map(lambda _: bare.restore(bare.create()), range(method.crowd_size(size))))
         for machine in machines:
             alive.callback(machine.close)
+        method.let_crowd_settle()
         return {"idle": [method.idle_cores()], "memory": [method.private_mib(method.family())]}
 
 
-def _turnover(bare: Bare) -> float:
+def turnover() -> method.Samples:
     """Machines per second that are restored, answer once and are killed, while the next two are created."""
-    with ThreadPoolExecutor(2) as makers:
+    with running() as bare, ThreadPoolExecutor(2) as makers:
         coming = deque(makers.submit(bare.create) for _ in range(2))
 
         def turn_over(count: int) -> None:
@@ -81,7 +82,7 @@ def _turnover(bare: Bare) -> float:
         seconds = timed(lambda: turn_over(method.TURNOVERS))
         for unused in coming:
             unused.result().close()
-    return method.TURNOVERS / seconds
+    return {"turnover": [method.TURNOVERS / seconds]}
 
 
 @contextmanager

@@ -20,12 +20,21 @@ TURNOVERS = 60
 REST_SECONDS = 1.5
 SETTLE_SECONDS = 5
 IDLE_SECONDS = 20
+#: For `compare.py --smoke`.
+SMOKE = bool(os.environ.get("CONTENDERS_SMOKE"))
+if SMOKE:
+    CALLS = QUEUED = 40
+    KILLS = IDLERS = TURNOVERS = 2
+    REST_SECONDS = SETTLE_SECONDS = IDLE_SECONDS = 0.2
 
 
-def calls(call: Callable[[], object]) -> list[float]:
+def calls(call: Callable[[], object]) -> Samples:
+    """The time of each, and the mean CPU time of all of this process's threads."""
     for _ in range(CALLS // 4):
         call()
-    return [timed(call) for _ in range(CALLS)]
+    before = time.process_time()
+    seconds = [timed(call) for _ in range(CALLS)]
+    return {"call": seconds, "CPU of a call": [(time.process_time() - before) / CALLS]}
 
 
 def rates(send_all_then_wait: Callable[[int], object]) -> list[float]:
@@ -62,10 +71,16 @@ def cpu_seconds(pids: Iterable[int]) -> float:
     return sum(time.clock_gettime(~pid << 3 | 2) for pid in pids)  # The id that clock_getcpuclockid(3) gives.
 
 
+def crowd_size(size: str) -> int:
+    return 5 if SMOKE else int(size)
+
+
+def let_crowd_settle() -> None:
+    time.sleep(4 * SETTLE_SECONDS)  # QEMU's helper threads end after 10 s of idleness.
+
+
 def idle_cores() -> float:
     """How much of a core this process and its descendants use while nothing is asked of them."""
-
-    time.sleep(4 * SETTLE_SECONDS)  # QEMU's helper threads end after 10 s of idleness.
     pids, began = family(), time.monotonic()
     before = cpu_seconds(pids)
     time.sleep(IDLE_SECONDS)

@@ -16,9 +16,9 @@ from boxwood.transport.frames import Deliver, Done
 from contenders import floor, method
 from contenders.echo import Echo
 
-_MACHINES = 7
-# Long enough for a step that gives no answer to have finished.
-_STEP_SECONDS = 0.6
+_MACHINES = 1 if method.SMOKE else 7
+# A step that gives no answer has finished when QEMU uses under a twentieth of a core for this long.
+_QUIET_SECONDS = 0.1
 
 
 def box() -> method.Samples:
@@ -54,7 +54,14 @@ def _cpu_of(create: Callable, steps: dict[str, Callable]) -> method.Samples:
             samples["start QEMU"].append(before := method.cpu_seconds([machine.pid]))
             for name, step in steps.items():
                 step(machine)
-                time.sleep(_STEP_SECONDS)
-                samples[name].append((after := method.cpu_seconds([machine.pid])) - before)
+                samples[name].append((after := _cpu_once_quiet(machine.pid)) - before)
                 before = after
     return samples
+
+
+def _cpu_once_quiet(pid: int) -> float:
+    while True:
+        before = method.cpu_seconds([pid])
+        time.sleep(_QUIET_SECONDS)
+        if (after := method.cpu_seconds([pid])) - before < _QUIET_SECONDS / 20:
+            return after

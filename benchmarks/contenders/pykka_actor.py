@@ -14,7 +14,7 @@ def speed() -> method.Samples:
     actor = Echo.start()
     try:
         return {
-            "call": method.calls(lambda: actor.ask(method.MESSAGE)),
+            **method.calls(lambda: actor.ask(method.MESSAGE)),
             "rate": method.rates(lambda n: pykka.get_all([actor.ask(method.MESSAGE, block=False) for _ in range(n)])),
         }
     finally:

@@ -37,7 +37,7 @@ class Echo:
 def speed() -> method.Samples:
     with _actor("tuned") as actor:
         return {
-            "call": method.calls(lambda: ray.get(actor.echo.remote(method.MESSAGE))),
+            **method.calls(lambda: ray.get(actor.echo.remote(method.MESSAGE))),
             "rate": method.rates(lambda count: ray.get([actor.echo.remote(method.MESSAGE) for _ in range(count)])),
         }
 
