@@ -17,6 +17,7 @@ from boxwood.transport.control import (
     Begin,
     Booted,
     Exited,
+    Idle,
     Locate,
     Output,
     Ping,
@@ -119,7 +120,7 @@ class _Agent:
             case Ping():
                 if self._kernel:
                     self._kernel.catch_up(frame.time_ns)
-                self._control.send(Pong())
+                self._control.send(Pong() if self._jobs and self._jobs.need_patrol else Idle())
                 if self._jobs:
                     self._jobs.patrol()
             case Locate():

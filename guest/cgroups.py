@@ -53,7 +53,8 @@ class Groups:
         self._max_tasks = _TASKS_PER_MIB * kernel.memory_mib()
         self._numbers = itertools.count()
         self._free: list[Group] = []
-        self._lingering: list[Group] = []
+        #: Those that hold processes which a command left behind.
+        self.lingering: list[Group] = []
 
     def take(self) -> Group:
         return self._free.pop() if self._free else Group(f"{_ROOT}/command-{next(self._numbers)}", self._max_tasks)
@@ -71,7 +72,7 @@ class Groups:
     def give_back(self, group: Group, *, killed: bool = False) -> None:
         """Its command has ended, though processes that it started may go on."""
         if not group.empty:
-            self._lingering.append(group)
+            self.lingering.append(group)
         elif killed or group.overflowed:
             group.remove()
         else:
@@ -79,10 +80,10 @@ class Groups:
 
     def patrol(self, running: list[Group]) -> None:
         """Kill fork bombs, which would otherwise press against their limit for ever."""
-        for group in running + self._lingering:
+        for group in running + self.lingering:
             if group.overflowed:
                 group.kill()
-        lingering, self._lingering = self._lingering, []
+        lingering, self.lingering = self.lingering, []
         for group in lingering:
             self.give_back(group, killed=True)
 

@@ -146,6 +146,10 @@ class Commands:
             if each.status is not None and not (each.killed and each.group and not each.group.empty):
                 self._conclude(each)
 
+    @property
+    def need_patrol(self) -> bool:
+        return bool(self._running or self._groups.lingering)
+
     def patrol(self) -> None:
         self._groups.patrol([each.group for each in self._running.values() if each.group])
         for each in self._running.values():

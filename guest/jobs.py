@@ -68,6 +68,10 @@ class Jobs:
             self._send(Ended(helper.job, status))
         self._commands.reaped(pid, status)
 
+    @property
+    def need_patrol(self) -> bool:
+        return self._commands.need_patrol
+
     def patrol(self) -> None:
         self._commands.patrol()
         self._file_workers.patrol()

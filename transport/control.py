@@ -243,6 +243,12 @@ class Pong(Frame):
     pass
 
 
+class Idle(Pong):
+    """In place of `Pong`: no command is running, nor anything that one left behind, so pings may be few."""
+
+    level = 3
+
+
 class Output(Frame):
     data: Annotated[bytes, msgspec.Meta(min_length=1)]
 
@@ -299,4 +305,4 @@ class Answer(Frame):
 
 
 OfJobs = Data | Ack | Answer | Started | Ended | Overdue | Detached | FromNetwork
-FromAgent = Booted | Suspended | Pong | Output | Exited | OfJobs
+FromAgent = Booted | Suspended | Pong | Idle | Output | Exited | OfJobs

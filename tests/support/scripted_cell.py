@@ -48,11 +48,12 @@ class ScriptedLink:
         self.arrived = deque()
         self.sent = []
         self.answers_pings = True
+        self.pong = Pong()
 
     def send(self, frame):
         self.sent.append(frame)
         if isinstance(frame, Ping) and self.answers_pings:
-            self.arrived.append(Pong())
+            self.arrived.append(self.pong)
 
     def receive(self):
         while self.arrived:

@@ -57,7 +57,7 @@ from boxwood.transport.frames import (
     Start,
     Stop,
 )
-from boxwood.transport.framing import ProtocolError
+from boxwood.transport.framing import Frame, ProtocolError
 from boxwood.transport.levels import LEVEL
 
 # How long an overdue guest has to say where its hook is.
@@ -153,6 +153,8 @@ class BoxCell(Worker):
         self.post(lambda: self._links.send(frame) if frame.number in self.in_hand else None)
 
     def work(self) -> None:
+        if self._state is State.RUNNING:
+            self._heartbeat.stir()
         while self._state is State.RUNNING and len(self.in_hand) < self.slots and (turn := self.take()):
             self._deliver(turn)
         if self.stopping and self._state is State.RUNNING and not self.in_hand:
@@ -197,6 +199,7 @@ class BoxCell(Worker):
             links.send_control,
             self._read_control,
             lambda: self._conclude(self._finished or self._loss() or SILENCE),
+            lambda: self._state is not State.RUNNING or bool(self.in_hand or (self._jobs and self._jobs.in_use)),
         )
         self._state, self.pid, self.node = State.STARTING, machine.pid, machine.node
         self.slots = self.address.concurrency if machine.level >= Assign.level else 1
@@ -208,9 +211,14 @@ class BoxCell(Worker):
         if (services := self._actor_start.services) is None:
             links.send(self._actor_start.frame)
             return
-        name = self.address.name
+        name, heartbeat = self.address.name, self._heartbeat
+
+        def send_for_job(frame: Frame) -> None:
+            heartbeat.stir()
+            links.send_control(frame)
+
         try:
-            self._jobs = GuestJobs(name, services, links.send_control, self._inbox, timers, machine.bulk, machine.level)
+            self._jobs = GuestJobs(name, services, send_for_job, self._inbox, timers, machine.bulk, machine.level)
             equipping = self._jobs.equip()
         except (OSError, RuntimeError) as lack:  # Of descriptors or threads.
             equipping = futures.failed(lack)
@@ -303,7 +311,7 @@ class BoxCell(Worker):
                     self._output.feed(frame.data)
                 case _ if self._jobs and isinstance(frame, OfJobs):
                     self._jobs.receive(frame)
-                case Pong() if self._heartbeat.accept_pong():
+                case Pong() if self._heartbeat.accept_pong(frame):
                     pass
                 case Suspended():
                     self._hear_standstill(frame)
