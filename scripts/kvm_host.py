@@ -1,12 +1,17 @@
 """Runs a command on a host with KVM. scripts/kvm calls this, and docs/kvm.md explains it.
 
 Without KVM here, QEMU emulates an AMD computer in which Linux's own KVM works. That computer's root is this one's, seen
-through 9p under a throw-away overlay. So it has the same checkout, Python, QEMU and cached images, and changes none.
+through 9p under a throw-away overlay. So it has the same checkout, Python and QEMU, and changes none of them.
+
+An overlay goes wrong if the files under it change. So that computer never uses the folders in which other programs
+here come and go: it has its own cache, state and temporary files.
 """
 
+import compileall
 import getpass
 import os
 import shlex
+import shutil
 import subprocess
 import sys
 import threading
@@ -14,6 +19,7 @@ from contextlib import closing
 from pathlib import Path
 from typing import BinaryIO
 
+import boxwood
 from boxwood import BoxwoodError, Image, Machine
 from boxwood.actors.image import steps_of
 from boxwood.machines import requirements
@@ -35,6 +41,10 @@ STALL_SECONDS = 100
 _PACKAGES = "busybox-static,linux-image-amd64"
 _DRIVERS = ("virtio_pci", "virtio_blk", "virtio_console", "9pnet_virtio", "9p", "crc32c_generic", "ext4", "overlay")
 _DRIVERS += ("kvm_amd",)
+# What takes the network, or too long, to make there. The rest of the cache suits only this machine's CPU.
+_SHARED_KINDS = ("images", "disks", "kernels", "wheels", "pythons")
+# kvm_host_init.sh makes these.
+_OWN_FOLDERS = {"BOXWOOD_HOME": "/run/host/home", "TMPDIR": "/run/host/tmp"}
 
 
 def main(command: list[str]) -> int:
@@ -64,12 +74,32 @@ def _kernel(workspace: Workspace) -> Path:
     return folders.cached(workspace, "kernels", key, "the kernel of the emulated KVM host", build)
 
 
+def make_home(workspace: Workspace) -> Path:
+    """A `BOXWOOD_HOME` with hard links to the finished images, which no build or pruning here can then disturb."""
+    home = workspace.path / "home"
+    with workspace.locked():
+        for kind in _SHARED_KINDS:
+            for about in workspace.base.glob(f"{kind}/*/{folders.ABOUT}"):
+                target = home / "cache" / about.parent.relative_to(workspace.base.parent)
+                shutil.copytree(about.parent, target, copy_function=os.link)
+    return home
+
+
+def _compile_checkout() -> None:
+    """So that no other Python here has cause to replace a file of bytecode while the emulated host reads it."""
+    package = Path(boxwood.__file__).resolve().parent
+    for folder in (package, *filter(Path.is_symlink, package.iterdir()), package.parent / "tests/support"):
+        compileall.compile_dir(folder, quiet=2)
+
+
 def _run(workspace: Workspace, kernel: Path, command: list[str]) -> int:
     folder = workspace.path
-    variables = {**os.environ, "PATH": f"/run/host/bin:{os.environ['PATH']}"}
+    make_home(workspace)
+    _compile_checkout()
+    variables = {**os.environ, **_OWN_FOLDERS, "PATH": f"/run/host/bin:{os.environ['PATH']}"}
+    variables.pop("BOXWOOD_CONTROL_DIR", None)
     environment = [f"{name}={value}" for name, value in variables.items()]
-    settings = {"cache": str(workspace.base), "checkout": os.getcwd(), "caller": getpass.getuser()}
-    settings["qemu"] = hypervisor.qemu_path()
+    settings = {"checkout": os.getcwd(), "caller": getpass.getuser(), "qemu": hypervisor.qemu_path()}
     job = [f"{name}={shlex.quote(value)}" for name, value in settings.items()]
     job.append(shlex.join(["set", "--", *environment, *command]))
     init = Path(__file__).with_name("kvm_host_init.sh").read_bytes()
@@ -120,6 +150,7 @@ def _qemu(kernel: Path, port_files: list[str]) -> list[str]:
         -nodefaults -display none -serial stdio -no-reboot -initrd initramfs
         -drive file=disk,format=raw,if=virtio,cache=unsafe -device virtio-serial-pci
         -virtfs local,path=/,mount_tag=host,security_model=none,readonly=on,multidevs=remap
+        -virtfs local,path=home,mount_tag=home,security_model=none,readonly=on
     """.split()
     for number, path in enumerate(port_files, 1):
         words += ["-chardev", f"file,id=port{number},path={path}"]

@@ -1,5 +1,5 @@
 #!/bin/busybox sh
-# Process 1 of the emulated KVM host. /job sets $cache, $checkout, $caller and $qemu.
+# Process 1 of the emulated KVM host. /job sets $checkout, $caller and $qemu.
 # Its arguments are the environment and the command.
 # Ports 1 to 4 carry the command's output, its errors, its exit status, and a byte for each second that passes here.
 set -e
@@ -10,14 +10,22 @@ for module in /modules/*; do
     insmod "$module"
 done
 
-mkdir /host /disk
-mount -t 9p -o ro,trans=virtio,version=9p2000.L,cache=loose,msize=512000 host /host
+# Usage: mount_copy TAG FOLDER. What is written to the real host's files goes to the disk.
+mount_copy() {
+    mkdir -p "/9p/$1" "/disk/$1/upper" "/disk/$1/work" "$2"
+    mount -t 9p -o ro,trans=virtio,version=9p2000.L,cache=loose,msize=512000 "$1" "/9p/$1"
+    mount -t overlay -o "lowerdir=/9p/$1,upperdir=/disk/$1/upper,workdir=/disk/$1/work" "$1" "$2"
+}
+
+mkdir /disk
 mount -t ext4 -o noatime,noinit_itable /dev/vda /disk
-mkdir /disk/upper /disk/work
-mount -t overlay -o lowerdir=/host,upperdir=/disk/upper,workdir=/disk/work root /root
+mount_copy host /root
 mount -t proc proc /root/proc
 mount -t sysfs sys /root/sys
 mount -t tmpfs -o mode=755 run /root/run
+mount_copy home /root/run/host/home
+mkdir -m 1777 /disk/tmp /root/run/host/tmp
+mount --bind /disk/tmp /root/run/host/tmp
 mkdir /dev/pts /dev/shm
 mount -t devpts pts /dev/pts
 mount -t tmpfs shm /dev/shm
@@ -29,8 +37,6 @@ mount --rbind /dev /root/dev
 ip link set lo up
 hostname localhost
 
-# These belong to the programs and the CPU of the real host.
-rm -rf "/root$cache/run" "/root$cache/capabilities"
 # KVM as a distribution sets it up, and an ordinary user who may use it and can reach the caller's Python.
 chroot /root /bin/sh -ec '
     export PATH=/usr/sbin:/usr/bin:/sbin:/bin
@@ -41,7 +47,6 @@ chroot /root /bin/sh -ec '
     chmod a+x "$(getent passwd "$0" | cut -d: -f6)"' "$caller"
 
 # Moved over the initramfs, since a process under a plain chroot may not make a user namespace.
-mkdir /root/run/host
 cp /bin/busybox /root/run/host/
 # The emulated CPU can deliver an interrupt twice, until the guest next exits to KVM. Without paravirtual
 # end-of-interrupt that comes almost at once. docs/kvm.md has more.

@@ -1,11 +1,15 @@
 """The choice between KVM and emulation, and the CPUs that a stored machine can move between."""
 
+import runpy
 import sys
+from contextlib import closing
 
 import pytest
 
 import boxwood
 from boxwood import StartFailed
+from boxwood.machines.cache import folders, inventory
+from boxwood.machines.cache.workspace import Workspace
 from boxwood.machines.qemu import accelerator, cpu
 
 from support.programs import BOXWOOD, REPOSITORY, run
@@ -23,6 +27,21 @@ def test_the_kvm_tests_pass_on_a_host_with_kvm():
             break
     assert (result.returncode, result.stderr.splitlines()[-1:]) == (42, ["passed"]), result.stderr
     assert " passed" in result.stdout
+
+
+def test_the_emulated_host_gets_only_finished_images_and_keeps_them_when_they_are_pruned(monkeypatch, tmp_path):
+    monkeypatch.setenv("BOXWOOD_HOME", str(tmp_path))
+    make_home = runpy.run_path(REPOSITORY / "scripts/kvm_host.py")["make_home"]
+    with closing(Workspace()) as ours:
+        with closing(Workspace()) as other:
+            for kind in ("images", "templates"):
+                folders.cached(other, kind, "key", kind, lambda folder: (folder / "file").write_text("whole"))
+            other.new_folder("draft")
+            cache = make_home(ours) / "cache/v1"
+        assert len(inventory.prune(0)) == 2
+        names = sorted(str(path.relative_to(cache)) for path in cache.rglob("*"))
+        assert names == ["images", "images/key", "images/key/about", "images/key/file"]
+        assert (cache / "images/key/file").read_text() == "whole"
 
 
 def test_a_host_without_kvm_refuses_those_who_insist_on_it(monkeypatch, tmp_path):
