@@ -39,6 +39,13 @@ def failed(error: BaseException) -> Future[Any]:
     return future
 
 
+def uncancellable() -> Future[Any]:
+    """For work that goes on whatever its caller does. A guest that could cancel a request would escape its quota."""
+    future: Future[Any] = Future()
+    future.set_running_or_notify_cancel()
+    return future
+
+
 def capture(future: Future[T], compute: Callable[[], T]) -> None:
     """Settle `future` with what `compute` returns or raises."""
     try:
@@ -57,8 +64,7 @@ def forward(source: Future[T], target: Future[U], convert: Callable[[T], U]) -> 
 
 def in_background(compute: Callable[[], T]) -> Future[T]:
     """Run `compute` on a thread that does not keep the interpreter alive."""
-    future: Future[T] = Future()
-    future.set_running_or_notify_cancel()
+    future: Future[T] = uncancellable()
     threading.Thread(target=capture, args=(future, compute), name="boxwood-background", daemon=True).start()
     return future
 

@@ -71,8 +71,7 @@ class Committer:
     def call(
         self, do: Callable[[Database], T], if_stuck: IfStuck, *, sync: bool = False, shrink: bool = False
     ) -> Future[T]:
-        result: Future[T] = Future()
-        result.set_running_or_notify_cancel()
+        result: Future[T] = futures.uncancellable()
         self.submit(do, lambda outcome: settle(result, outcome), if_stuck, sync=sync, shrink=shrink)
         return result
 

@@ -7,14 +7,14 @@ from dataclasses import dataclass, field
 from datetime import UTC, datetime
 from typing import Any
 
-from boxwood.actors import checks
+from boxwood.actors import checks, futures
 from boxwood.actors.errors import BadMessage, BoxwoodError, MailboxFull, NoSuchActor
 from boxwood.actors.host.mail.router import Router
 from boxwood.actors.message import decode, decoder_for
 from boxwood.supervisors.durable.committer import settle
 from boxwood.supervisors.durable.database import Database
 from boxwood.supervisors.durable.records import Mail, StoredMail
-from boxwood.supervisors.durable.tree_state import TreeState, uncancellable
+from boxwood.supervisors.durable.tree_state import TreeState
 
 _MAX_ID = 2**63 - 1
 
@@ -61,7 +61,7 @@ class DeadLetters:
     def resend(self, letter: DeadLetter | int) -> None:
         """Move it to the end of its actor's mailbox, with its sender and its key."""
         state, letter_id, mail = self._find(letter)
-        target, done = self._router.find(mail.name), uncancellable()
+        target, done = self._router.find(mail.name), futures.uncancellable()
         if (mailbox := state.mailboxes.get(mail.name)) is not target.mailbox or mailbox is None:
             raise NoSuchActor(f"{mail.name} is no longer durable, so the dead letter {letter_id} stays as it is")
         if mailbox.is_full:

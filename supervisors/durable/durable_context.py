@@ -16,7 +16,7 @@ from boxwood.actors.host.mail.router import Router
 from boxwood.supervisors.durable.durable_mailbox import DurableMailbox
 from boxwood.supervisors.durable.effects import Effects, Transaction
 from boxwood.supervisors.durable.records import Mail, StoredTimer, TimerId
-from boxwood.supervisors.durable.tree_state import TreeState, uncancellable
+from boxwood.supervisors.durable.tree_state import TreeState
 from boxwood.transport import requests
 from boxwood.transport.limits import MIB
 
@@ -115,7 +115,7 @@ def _conflict(earlier: object) -> BadMessage | None:
 
 def _after(first: Future[Any], then: Callable[[Any], Future[Any]]) -> Future[bytes]:
     """Settles as `then` does, which is begun when `first` has succeeded."""
-    done = uncancellable()
+    done = futures.uncancellable()
 
     def go_on(_: object) -> None:
         try:

@@ -6,13 +6,14 @@ from concurrent.futures import Future
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
+from boxwood.actors import futures
 from boxwood.actors.errors import BoxwoodError, NoSuchActor
 from boxwood.actors.host.mail.mailbox import Letter
 from boxwood.actors.host.mail.router import ACCEPTED
 from boxwood.supervisors.durable.committer import settle
 from boxwood.supervisors.durable.durable_mailbox import DurableMailbox
 from boxwood.supervisors.durable.records import Acceptance, Changes, Outcome, StoredMachine
-from boxwood.supervisors.durable.tree_state import TreeState, uncancellable
+from boxwood.supervisors.durable.tree_state import TreeState
 
 
 class Handled(NamedTuple):
@@ -51,7 +52,7 @@ class Effects:
             change(transaction)
             if transaction is self.open:
                 return ACCEPTED
-            done = uncancellable()
+            done = futures.uncancellable()
             self._submit(transaction, [], lambda error: settle(done, error or b""))
             return done
 

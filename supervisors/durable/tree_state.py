@@ -100,11 +100,11 @@ class TreeState:
 
     def save(self, name: str, payload: bytes, *, fork: bool) -> Future[bytes]:
         saving = self.committer.call(lambda each: each.apply(name, Changes(checkpoint=payload)), "refuse", sync=True)
-        return futures.forward(saving, uncancellable(), lambda _: b"")
+        return futures.forward(saving, futures.uncancellable(), lambda _: b"")
 
     def load(self, name: str, *, fork: bool) -> Future[bytes]:
         """An actor that has just been made durable begins with the checkpoint that it had."""
-        loaded = uncancellable()
+        loaded = futures.uncancellable()
 
         def conclude(value: bytes | BoxwoodError | None) -> None:
             if value is None:
@@ -118,7 +118,7 @@ class TreeState:
     def delete(self, name: str, *, fork: bool = False) -> Future[bytes]:
         """The name of a `Keyed` stands for all of its keys."""
         names = self._names(name)
-        ordinary, erased = self._router.checkpoints.delete(name), uncancellable()
+        ordinary, erased = self._router.checkpoints.delete(name), futures.uncancellable()
 
         def conclude(machines: int | BoxwoodError) -> None:
             if isinstance(machines, BoxwoodError):
@@ -197,10 +197,3 @@ class TreeState:
                 text = "a message for %s is now a dead letter: the program has died %d times while it was in hand"
                 log.error(text, name, MAX_DEATHS + 1, extra={"actor": name})
             self.alarm.ring_by(0)
-
-
-def uncancellable() -> Future[bytes]:
-    """A guest that could cancel its request would escape its quota of waiting bytes."""
-    future: Future[bytes] = Future()
-    future.set_running_or_notify_cancel()
-    return future

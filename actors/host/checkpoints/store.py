@@ -96,8 +96,7 @@ class Checkpoints(ActionActor):
             except (OSError, sqlite3.Error) as error:
                 raise BoxwoodError(f"the checkpoint of {name} cannot be read or stored: {error}") from None
 
-        answer: Future[bytes] = Future()
-        answer.set_running_or_notify_cancel()  # A guest that could cancel it would escape its quota of waiting bytes.
+        answer: Future[bytes] = futures.uncancellable()
         self.post(lambda: futures.capture(answer, execute))
         return answer
 
