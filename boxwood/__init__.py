@@ -41,8 +41,8 @@ if TYPE_CHECKING:
     from boxwood.actors.watch import Watch
     from boxwood.supervisors.connect.connection import Connection, connect
     from boxwood.supervisors.declarations import Backoff, Child, Keyed, Pool, Supervisor
+    from boxwood.supervisors.stored_snapshots import Snapshots
     from boxwood.supervisors.system.sandbox import sandbox
-    from boxwood.supervisors.system.snapshots import Snapshots
     from boxwood.supervisors.system.system import System, start
     from boxwood.transport.exit import Exit
 
@@ -121,7 +121,7 @@ _NAMES_BY_MODULE = {
     "supervisors.connect.connection": "Connection connect",
     "supervisors.declarations": "Backoff Child Keyed Pool Supervisor",
     "supervisors.system.sandbox": "sandbox",
-    "supervisors.system.snapshots": "Snapshots",
+    "supervisors.stored_snapshots": "Snapshots",
     "supervisors.system.system": "System start",
     "transport.exit": "Exit",
 }

@@ -11,6 +11,7 @@ from boxwood.actors.host.box.backend import Backend, Occupant, Opened, Origin, S
 from boxwood.actors.host.mail.timers import Timer, Timers
 from boxwood.actors.host.reporting.journal import log
 from boxwood.supervisors.durable.committer import Committer
+from boxwood.supervisors.stored_snapshots import Snapshots
 
 # A sweep reads every stored machine, so the pause between two grows with the time that they take.
 _SHORTEST_PAUSE_SECONDS = 5.0
@@ -87,9 +88,7 @@ class Machines:
 
     def _sweep(self) -> None:
         from boxwood.machines.snapshots.database import Database  # Few trees keep machines.
-        from boxwood.machines.snapshots.database_process import DatabaseProcess
 
-        database = Database(self._folder)
         with self._sweeping:
             with self._lock:
                 due, self._timer = self._timer, None
@@ -98,15 +97,12 @@ class Machines:
             try:
                 with self._saving:
                     unclaimed = set(self._unclaimed)
-                    saved = database.records().keys() - unclaimed
+                    saved = Database(self._folder).records().keys() - unclaimed
                 # The sync makes sure that no power cut brings back a row which names one of the others.
                 in_use = self._committer.call(lambda each: each.snapshots_in_use(), "try", sync=True).result()
                 if unused := sorted(saved - in_use):
-                    began, process = time.monotonic(), DatabaseProcess()
-                    try:
-                        process.run(database.delete, unused)
-                    finally:
-                        process.close()
+                    began = time.monotonic()
+                    Snapshots(self._folder).delete(*unused)
                     seconds = _PAUSE_PER_SWEEP_SECOND * (time.monotonic() - began)
                     self._pause_seconds = max(_SHORTEST_PAUSE_SECONDS, seconds)
             except (BoxwoodError, OSError) as error:

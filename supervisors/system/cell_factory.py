@@ -37,8 +37,8 @@ from boxwood.supervisors.declarations import (
     keeps_state,
     walk,
 )
+from boxwood.supervisors.stored_snapshots import Snapshots
 from boxwood.supervisors.system.plans import Plan, Planner, machine_of
-from boxwood.supervisors.system.snapshots import Snapshots
 
 if TYPE_CHECKING:
     from boxwood.supervisors.system.stored_tree import StoredTree

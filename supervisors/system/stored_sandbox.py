@@ -11,8 +11,8 @@ from boxwood.actors.host.reporting.journal import log
 from boxwood.machines.cache.ownership import own_folder, write_durably
 from boxwood.machines.snapshots.database import Database
 from boxwood.supervisors.declarations import Child
+from boxwood.supervisors.stored_snapshots import Snapshots
 from boxwood.supervisors.system.plans import machine_of
-from boxwood.supervisors.system.snapshots import Snapshots
 
 
 class StoredSandbox:
