@@ -220,10 +220,7 @@ class DurableMailbox(Mailbox):
         """What it has no time for stays stored."""
         if self.closed:
             return futures.resolved(None)
-        done = self.flushed()
-        timer = self._router.timers.deadline(self._drain_seconds, lambda: futures.resolve(done, None))
-        done.add_done_callback(lambda _: timer.cancel())
-        return done
+        return self._router.timers.resolve_within(self._drain_seconds, self.flushed())
 
     def close(self) -> list[Letter]:
         """Its mail stays, so it gives up none."""

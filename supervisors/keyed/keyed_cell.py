@@ -86,9 +86,7 @@ class KeyedCell(ParentCell):
         def after_the_queue() -> None:
             served = self._nobody_waits = self._nobody_waits or Future()
             seconds = self._keyed.shutdown_timeout / (2 if self._keyed.durable else 1)
-            timer = self.router.timers.deadline(seconds, lambda: futures.resolve(served, None))
-            served.add_done_callback(lambda _: timer.cancel())
-            served.add_done_callback(lambda _: stop())
+            self.router.timers.resolve_within(seconds, served).add_done_callback(lambda _: stop())
             self._look()
 
         if drain:

@@ -54,11 +54,8 @@ class MachineCell(CopyableCell):
 
     def stop_after(self, flushed: Future[None] | None, seconds: float) -> None:
         """Mail gets half of the time. A kill would lose all that the machine has done since it was last stored."""
-        first: Future[None] = Future()
-        timer = self.router.timers.deadline(seconds / 2, lambda: futures.resolve(first, None))
-        first.add_done_callback(lambda _: timer.cancel())
-        futures.forward(flushed or futures.resolved(None), first, lambda _: None)
-        super().stop_after(first, seconds)
+        settled = futures.all_of([flushed] if flushed else [])
+        super().stop_after(self.router.timers.resolve_within(seconds / 2, settled), seconds)
 
     def end_within(self, seconds: float, otherwise: Exit) -> None:
         """The `shutdown_timeout` does not cut short the storing."""

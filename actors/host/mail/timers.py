@@ -7,6 +7,9 @@ import math
 import threading
 import time
 from collections.abc import Callable
+from concurrent.futures import Future
+
+from boxwood.actors import futures
 
 _LONGEST_SLEEP_SECONDS = 3600
 _SMALLEST_COMPACTION = 1024
@@ -92,6 +95,12 @@ class Timers:
             self._ticking = True
             self._wake_by(now + min(seconds, _TICK_SECONDS))
         return timer
+
+    def resolve_within(self, seconds: float, future: Future[None]) -> Future[None]:
+        """Resolve `future` at a deadline, unless it has settled by then. Gives it back."""
+        timer = self.deadline(seconds, lambda: futures.resolve(future, None))
+        future.add_done_callback(lambda _: timer.cancel())
+        return future
 
     def running_time(self) -> float:
         """The clock that deadlines go by."""
