@@ -46,7 +46,7 @@ class DirectOutlet:
                 self._carry(connection, server, host, port)
 
     def _carry(self, guest: socket.socket, server: socket.socket, host: str, port: int) -> None:
-        if not self._proxy.secret_patterns(host, port):
+        if not self._proxy.has_secrets_for(host, port):
             splice(guest, server)
             return
         guest.settimeout(IDLE_SECONDS)

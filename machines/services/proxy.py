@@ -85,8 +85,8 @@ class Proxy:
                 connection = resources.enter_context(opened)
             self._serve(_Peer(connection, h11.SERVER), origin, None)
 
-    def secret_patterns(self, host: str, port: int) -> list[HostPattern]:
-        return [each for _, hosts in self._secrets for each in hosts if each.matches(host, port)]
+    def has_secrets_for(self, host: str, port: int) -> bool:
+        return bool(self._secrets_for(host, port))
 
     def log_refusal(self, reason: str) -> None:
         if time.monotonic() - self._counted_since > 60:
@@ -119,7 +119,7 @@ class Proxy:
     def _tunnel(self, guest: _Peer, host: str, port: int, dial: Dial | None) -> None:
         guest.receive()
         established = h11.Response(status_code=200, headers=[], reason=b"Connection established")
-        if self._secrets_for(host, port):
+        if self.has_secrets_for(host, port):
             guest.send(established)
             self.serve_origin(guest.socket, Origin(host, port, secure=True))
             return
