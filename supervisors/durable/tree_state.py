@@ -37,7 +37,7 @@ class Keys(Protocol):
     def note_stored_mail(self) -> None:
         """One that is not in memory has mail."""
 
-    def figures(self) -> dict[str, float | None]: ...
+    def count_awake(self) -> int: ...
 
 
 class TreeState:
@@ -174,8 +174,8 @@ class TreeState:
         except BoxwoodError:
             return {}
         if keys is not None:
-            found |= keys.figures()
-            found["keys_asleep"] = max(0, int(found.pop("keys") or 0) - int(found["keys_awake"] or 0))
+            found["keys_awake"] = awake = keys.count_awake()
+            found["keys_asleep"] = max(0, int(found.pop("keys") or 0) - awake)
         return found
 
     def _names(self, name: str) -> Names:

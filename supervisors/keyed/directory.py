@@ -100,8 +100,8 @@ class Directory(Mailbox):
         with self._guard:
             return time.monotonic() - next(iter(self._wanting.values()), time.monotonic())
 
-    def figures(self) -> dict[str, float | None]:
-        return {"keys_awake": len(self.awake)}
+    def count_awake(self) -> int:
+        return len(self.awake)
 
     def find(self, name: str) -> Key:
         with self._guard:
