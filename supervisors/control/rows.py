@@ -19,12 +19,14 @@ def of(router: Router, *, with_usage: bool) -> list[dict[str, Any]]:
     children: dict[Address | None, list[Address]] = defaultdict(list)
     for address in addresses:
         children[address.parent].append(address)
+    stored = {each: each.store.figures(each) for each in addresses if each.store}
     usages = usage.measure(addresses) if with_usage else {}
     secrecy = router.secrecy.with_environment()
     rows, unvisited = [], [each for top in children[None] for each in children[top]]
     while unvisited:
         address = unvisited.pop()
-        rows.append(_row(address, children[address], usages.get(address.name), secrecy))
+        row = _row(address, children[address], usages.get(address.name), secrecy)
+        rows.append(row | stored[address].result() if address in stored else row)
         unvisited += reversed(children[address])
     return rows
 
@@ -33,7 +35,7 @@ def _row(address: Address, members: list[Address], used: usage.Usage | None, sec
     status, cell = status_of(address), address.cell
     started_at = cell.started_at if cell and not cell.exit else None
     exit = status.exit
-    row = vars(status) | {
+    return vars(status) | {
         "exit": exit
         and {"cause": exit.cause, "code": exit.code, "error": exit.error and secrecy.cut(exit.error, _ERROR_CHARS)},
         "handled": address.handled + sum(each.handled for each in members if address.kind in ("pool", "keyed")),
@@ -42,4 +44,3 @@ def _row(address: Address, members: list[Address], used: usage.Usage | None, sec
         "cpu_seconds": used and round(used.cpu_seconds, 3),
         "memory_bytes": used and used.memory_bytes,
     }
-    return row | address.store.figures(address) if address.store else row

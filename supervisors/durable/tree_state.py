@@ -13,7 +13,7 @@ from typing import Protocol
 
 from boxwood.actors import futures
 from boxwood.actors.errors import BoxwoodError, StartFailed
-from boxwood.actors.host.mail.address import Address
+from boxwood.actors.host.mail.address import Address, Figures
 from boxwood.actors.host.mail.router import Router
 from boxwood.actors.host.reporting.journal import log
 from boxwood.machines.cache.ownership import own_folder
@@ -157,26 +157,27 @@ class TreeState:
 
         self.committer.submit(find, warn, "try")
 
-    def figures(self, address: Address) -> dict[str, float | None]:
+    def figures(self, address: Address) -> Future[Figures]:
         names, keys = self._names(address.name), self.keyed.get(address.name)
+        counted: Future[Figures] = Future()
 
-        def count(database: Database) -> dict[str, float | None]:
+        def count(database: Database) -> Figures:
             oldest = database.oldest_mail(names)
-            found = {
+            found: Figures = {
                 "stored": database.count("mail", names),
                 "stored_age_seconds": oldest and round(max(0, time.time() - oldest), 3),
                 "stored_dead_letters": database.count("dead_letters", names),
             }
-            return found if keys is None else found | {"keys": database.count("keys", names)}
+            if keys is not None:
+                awake = keys.count_awake()
+                found |= {"keys_awake": awake, "keys_asleep": max(0, database.count("keys", names) - awake)}
+            return found
 
-        try:
-            found = self.committer.call(count, "try").result()
-        except BoxwoodError:
-            return {}
-        if keys is not None:
-            found["keys_awake"] = awake = keys.count_awake()
-            found["keys_asleep"] = max(0, int(found.pop("keys") or 0) - awake)
-        return found
+        def conclude(found: Figures | BoxwoodError) -> None:
+            futures.resolve(counted, {} if isinstance(found, BoxwoodError) else found)
+
+        self.committer.submit(count, conclude, "try")
+        return counted
 
     def _names(self, name: str) -> Names:
         return keys_under(name) if name in self.keyed else (name, name)

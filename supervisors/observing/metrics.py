@@ -86,6 +86,7 @@ class _Collector:
         # Keys come and go without limit, so they are counted under their `Keyed`.
         everyone = list(self._router.addresses.values())
         addresses = [each for each in everyone if each.parent and not each.is_key]
+        figures = {each: each.store.figures(each) for each in addresses if each.store}
         usages = usage.measure(addresses)
         for address in addresses:
             status, labels = status_of(address), [printable(self._tree), printable(address.name), address.kind]
@@ -101,7 +102,7 @@ class _Collector:
                 dead.add_metric(labels, sum(each.dead_letters for each in counted))
             if address.kind in ("actor", "box", "keyed"):
                 handled.add_metric(labels, sum(each.handled for each in counted))
-            for field, value in address.store.figures(address).items() if address.store else ():
+            for field, value in figures[address].result().items() if address in figures else ():
                 stored[field].add_metric(labels, value or 0)
             if used := usages.get(address.name):
                 cpu.add_metric(labels, used.cpu_seconds)

@@ -30,6 +30,9 @@ class Wait(NamedTuple):
     answer: Future[Any]
 
 
+Figures = dict[str, float | None]
+
+
 class Store(Protocol):
     """Where the state of a durable or keyed actor is kept, in place of the ordinary checkpoints."""
 
@@ -40,8 +43,8 @@ class Store(Protocol):
     def delete(self, name: str, *, fork: bool) -> Future[bytes]:
         """Delete all that is stored under the name."""
 
-    def figures(self, address: Address) -> dict[str, float | None]:
-        """What an operator is shown of it. It may block."""
+    def figures(self, address: Address) -> Future[Figures]:
+        """What an operator is shown of it. Ask for those of all addresses first, and they share one wait."""
 
 
 class Address:
