@@ -43,6 +43,7 @@ def mcp(
     from boxwood.agents.interpreter import IMAGE
     from boxwood.cli import console_log
     from boxwood.supervisors.declaring.target import load_tree
+    from boxwood.web.listening import listen
 
     try:
         from boxwood.mcp import program, transports
@@ -58,7 +59,7 @@ def mcp(
     if port is None:
         transport = transports.stdio()
     else:
-        listener, given = transports.listen(host or "127.0.0.1", port), os.environ.pop("BOXWOOD_API_KEY", "").strip()
+        listener, given = listen(host or "127.0.0.1", port), os.environ.pop("BOXWOOD_API_KEY", "").strip()
         token = given or secrets.token_urlsafe(24)
         transport = transports.http(listener, token)
         address, port = listener.getsockname()[:2]

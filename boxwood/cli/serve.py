@@ -34,6 +34,7 @@ def serve(
     from boxwood.machines.cache import home
     from boxwood.supervisors.declaring.toml_tree import read_as
     from boxwood.supervisors.system import run as running
+    from boxwood.web.listening import listen
 
     try:
         from boxwood.e2b import server, templates
@@ -69,7 +70,7 @@ def serve(
             except boxwood.StartFailed as error:
                 log.warning("the template %s does not start: %s", template, error)
 
-    with server.listen(host, port) as listener, closing(Store(folder, name)) as store:
+    with listen(host, port) as listener, closing(Store(folder, name)) as store:
         try:
             tree = server.tree(name, server.Settings(listener, key, store, machines, max_sandboxes))
         except ValueError as error:

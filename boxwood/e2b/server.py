@@ -8,7 +8,7 @@ from dataclasses import dataclass
 import uvicorn
 from starlette.routing import Router
 
-from boxwood import Actor, BoxwoodError, Child, Machine, Supervisor
+from boxwood import Actor, Child, Machine, Supervisor
 from boxwood.e2b.limits import MAX_CONNECTIONS
 from boxwood.e2b.routes import code, control, filesystem, listing, metrics, processes, transfers
 from boxwood.e2b.routes.gate import Gate, Visit
@@ -75,17 +75,6 @@ def tree(name: str, settings: Settings) -> Supervisor:
         Child("server", Server, args=[settings], shutdown_timeout=_STOP_SECONDS),
     ]
     return Supervisor(name, children, strategy="one_for_all")
-
-
-def listen(host: str, port: int) -> socket.socket:
-    try:
-        listener = socket.create_server((host, port), family=socket.AF_INET6 if ":" in host else socket.AF_INET)
-    except OSError as error:
-        raise BoxwoodError(f"cannot listen on port {port} of {host}: {error.strerror}") from None
-    # Each connection inherits these. The second finds out a client that has vanished.
-    listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
-    listener.setsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1)
-    return listener
 
 
 def _application(gate: Gate) -> Router:

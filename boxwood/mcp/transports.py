@@ -15,8 +15,6 @@ from starlette.datastructures import Headers
 from starlette.responses import PlainTextResponse
 from starlette.types import Receive, Scope, Send
 
-from boxwood import BoxwoodError
-
 MAX_REQUEST_BYTES = 4 * 1024 * 1024
 
 #: Serves until there is no client to wait for.
@@ -40,15 +38,6 @@ def stdio() -> Transport:
             await server.run(incoming, outgoing, server.create_initialization_options())
 
     return serve
-
-
-def listen(host: str, port: int) -> socket.socket:
-    try:
-        listener = socket.create_server((host, port), family=socket.AF_INET6 if ":" in host else socket.AF_INET)
-    except OSError as error:
-        raise BoxwoodError(f"cannot listen on port {port} of {host}: {error.strerror}") from None
-    listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)  # Each connection inherits it.
-    return listener
 
 
 def http(listener: socket.socket, token: str) -> Transport:
