@@ -15,6 +15,7 @@ from boxwood.e2b.routes.gate import Gate, Visit
 from boxwood.e2b.sandboxes import boxes
 from boxwood.e2b.sandboxes.fleet import Fleet
 from boxwood.e2b.sandboxes.records import Store
+from boxwood.web.connections import Connection
 
 # Longer than the SDKs keep an idle connection, so that none is closed just as it is reused.
 _IDLE_SECONDS = 620
@@ -42,7 +43,7 @@ class Server(Actor):
         config = uvicorn.Config(
             _application(Gate(self._fleet, settings.key)),
             lifespan="off",
-            http="h11",  # It bounds the size of a request's headers.
+            http=Connection,
             ws="none",
             limit_concurrency=MAX_CONNECTIONS,
             log_config=None,

@@ -15,6 +15,8 @@ from starlette.datastructures import Headers
 from starlette.responses import PlainTextResponse
 from starlette.types import Receive, Scope, Send
 
+from boxwood.web.connections import Connection
+
 MAX_REQUEST_BYTES = 4 * 1024 * 1024
 
 #: Serves until there is no client to wait for.
@@ -52,7 +54,9 @@ def http(listener: socket.socket, token: str) -> Transport:
                 text = "Send the server's token in the header `Authorization: Bearer TOKEN`"
                 await PlainTextResponse(text, 401, {"WWW-Authenticate": 'Bearer realm="boxwood"'})(scope, receive, send)
 
-        config = uvicorn.Config(guarded, ws="none", log_config=None, proxy_headers=False, server_header=False)
+        config = uvicorn.Config(
+            guarded, http=Connection, ws="none", log_config=None, proxy_headers=False, server_header=False
+        )
         await uvicorn.Server(config).serve([listener])
 
     return serve
