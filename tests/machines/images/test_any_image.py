@@ -3,6 +3,7 @@
 import shutil
 import ssl
 import subprocess
+import sys
 from contextlib import closing
 from http.client import HTTPConnection
 from types import SimpleNamespace
@@ -74,11 +75,10 @@ def musl(tmp_path_factory, home_for_the_file):
 @pytest.fixture(scope="module")
 def old(tmp_path_factory, home_for_the_file):
     """conda-forge's Python 3.9, on just enough of Debian's C library."""
-    assert shutil.which("micromamba"), "put micromamba on the PATH: it fetches this test's old Python"
     folder = tmp_path_factory.mktemp("old")
     root = add_busybox(folder / "files", "bin/sh", "bin/wget")
-    create = ["micromamba", "create", "-qy", "--no-deps", "--no-pyc", "--always-copy", "--override-channels"]
-    subprocess.run([*create, "-c", "conda-forge", "-p", root / "opt/conda", "python=3.9"], check=True)
+    installer = programs.REPOSITORY / "tests/support/old_python.py"
+    subprocess.run([sys.executable, installer, root / "opt/conda", folder / "cache"], check=True)
     libraries = ("c.so.6", "m.so.6", "dl.so.2", "pthread.so.0", "rt.so.1", "util.so.1")
     add_hosts_files(root, "/lib64/ld-linux-x86-64.so.2", *(f"/lib/x86_64-linux-gnu/lib{name}" for name in libraries))
     settings = ["--config.env=PATH=/opt/conda/bin:/bin", "--config.env=PYTHONHOME=/opt/conda"]
