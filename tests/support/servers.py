@@ -2,6 +2,7 @@
 
 import functools
 import http.server
+import secrets
 import socket
 import socketserver
 import threading
@@ -86,5 +87,8 @@ def greeting(address="127.0.0.1", port=0, text=None):
 
 
 def free_port():
-    with socket.create_server(("127.0.0.1", 0)) as probe:
-        return probe.getsockname()[1]
+    """Below those that the kernel hands out, or any connection on this machine could take it before it is used."""
+    while True:
+        with suppress(OSError), socket.socket() as probe:
+            probe.bind(("127.0.0.1", 20_000 + secrets.randbelow(10_000)))
+            return probe.getsockname()[1]
