@@ -1,6 +1,7 @@
 import functools
 import logging
 import os
+import signal
 from contextlib import closing
 
 import pytest
@@ -19,6 +20,9 @@ settings.register_profile(
     "seeded", derandomize=True, deadline=None, database=None, suppress_health_check=list(HealthCheck)
 )
 settings.load_profile("seeded")
+
+# A shell's `&` has Ctrl-C ignored. The programs that tests start would inherit that, and several tests send it.
+signal.signal(signal.SIGINT, signal.default_int_handler)
 
 pytest_plugins = ["pytester"]
 
