@@ -107,6 +107,7 @@ def test_an_exception_is_the_cells_error_and_the_variables_stay(shared, code, ki
 
 @pytest.mark.parametrize("code", ["while True: pass", "import asyncio\nawait asyncio.sleep(99)", "!sleep 99"])
 def test_a_timeout_stops_the_cell_and_keeps_the_variables(python, code):
+    python.run("import asyncio")  # A process's first cell is slow, and would use up the time.
     cell = python.run(f"x = 1\nprint('before')\n{code}\nx = 2", timeout=2)
     assert (cell.error.type, cell.stdout) == ("TimeoutError", "before\n")
     assert "after 2 s" in str(cell)

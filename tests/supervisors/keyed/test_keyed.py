@@ -164,8 +164,8 @@ def test_a_durable_timer_wakes_a_key_that_has_left_memory(host_stage, monkeypatc
     system = host_stage.start(keyed(host_stage, durable=True))
     system.ref("k/a").ask("self.send_after(1.5, 'self.note([self.key, self.sender])'); None")
     system.keyed("k").sleep("a")
-    gc.collect()
     assert awake(system) == []
+    gc.collect()
     assert host_stage.heard() == ["a", "k/a"]
 
 
@@ -238,7 +238,8 @@ def test_the_keys_together_hold_only_so_much_mail(host_stage, monkeypatch, durab
 @either
 def test_any_printable_text_is_a_key_and_deleting_one_frees_its_disk(tmp_path, probe, durable):
     keys = sorted(["../../x", "a/b", "/", " ", "%_*[", "'; DROP TABLE mail; --", "☕", "\U0002a6d6", "x" * 253])
-    tree = Supervisor("app", [probe.child(), Keyed("k", HostPuppet, durable=durable), Keyed("k2", Counter)])
+    gate, keyeds = threading.Event(), [Keyed("k", HostPuppet, durable=durable), Keyed("k2", Counter)]
+    tree = Supervisor("app", [probe.child(), Child("gate", Gate, args=[gate]), *keyeds])
 
     async def manage(handle):
         await handle.aio.sleep("/")
@@ -251,10 +252,11 @@ def test_any_printable_text_is_a_key_and_deleting_one_frees_its_disk(tmp_path, p
         assert [system.ref(f"k/{key}").ask("self.checkpoint(os.urandom(500_000)); self.key") for key in keys] == keys
         assert handle.keys() == keys
         assert asyncio.run(manage(handle)) == [key for key in keys if key != "/"]
-        held = system.ref("k/☕").submit("self.note(1); self.ref('k/nobody').ask('time.sleep(0.5)'); self.note(2)")
+        held = system.ref("k/☕").submit("self.ref('k/nobody').ask('self.hold()'); self.note(2)")
         probe.next()
         queued = system.ref("k/☕").submit("self.note(3)")
         handle.delete("☕")
+        gate.set()
         assert [type(held.exception()), type(queued.exception())] == [ActorCrashed, NoSuchActor]
         for key in keys:
             handle.delete(key)
@@ -262,7 +264,7 @@ def test_any_printable_text_is_a_key_and_deleting_one_frees_its_disk(tmp_path, p
         assert (handle.keys(), system.ref("k/☕").ask("self.last_checkpoint()")) == (["nobody"], None)
         assert system.ref("k2/a").ask(None) == [1]
         system.ref("k/own").ask("self.system.keyed('k').sleep(self.key)")
-    assert all_heard(probe) == [1]
+    assert all_heard(probe) == ["holding"]
     assert {each.name for each in tmp_path.iterdir()} == {"trees"}
 
 
