@@ -77,6 +77,8 @@ def xml(domain: Domain, base: str, *, skip_cpu_queries: bool) -> str:
     else:
         share = "on" if domain.mode == "template" else "off"
         memory = f"memory-backend-file,{memory},mem-path={base}/{domain.ram},share={share}"
+    # A page that the host has merged with another forgets that it was written to, and tells one guest about another.
+    memory += ",merge=off"
     arguments = ["-object", memory, "-machine", "memory-backend=ram"]
     line = _add(root, "qemu:commandline")
     for argument in arguments + (["-incoming", "defer"] if domain.mode == "copy" else []):

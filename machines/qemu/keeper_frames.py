@@ -27,18 +27,26 @@ class Freeze(Frame):
 
 
 class Thaw(Frame):
-    """Load that state into a copy, and let it run."""
+    """Load that state into a copy, and the pages in the file `changes` if one is given, and let it run."""
 
     name: str
     state: str
+    changes: str | None = None
 
 
 class Capture(Frame):
-    """Pause a domain while the files `ram`, `state` and `disk.qcow2` in `folder` are filled from it."""
+    """Pause a domain while the files `state`, `disk.qcow2` and either `changes` or `ram` in `folder` are filled.
+
+    The answer is 1 if it was `ram`.
+    """
 
     name: str
     overlay: str
     folder: str
+    #: A folder with the domain's `ram`, `changes` and `state` at an earlier time. None for one that has booted.
+    earlier: str | None
+    #: That time was the latest `Capture`.
+    is_latest: bool
 
 
 Work = Create | Freeze | Thaw | Capture

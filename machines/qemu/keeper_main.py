@@ -1,12 +1,14 @@
 """The keeper: the one process that holds libvirt. It runs in the cache's folder, under a reaper.
 
-When its link to the program closes it exits, and the reaper then kills every QEMU.
+When its link to the program closes it exits, and the reaper then kills every QEMU. Until then it is their parent,
+since some hosts let a process read the memory of none but its descendants.
 """
 
 import ctypes
 import json
 import os
 import shutil
+import signal
 import socket
 import sys
 import threading
@@ -21,8 +23,9 @@ import libvirt
 import libvirt_qemu
 
 from boxwood.machines.qemu import domain as domains
-from boxwood.machines.qemu import migration
+from boxwood.machines.qemu import memory, migration
 from boxwood.machines.qemu.keeper_frames import Answer, Capture, Create, Freeze, Open, Order, Thaw
+from boxwood.machines.qemu.live_memory import LiveMemory
 from boxwood.transport.blocking_link import BlockingLink
 from boxwood.transport.limits import MAX_CONTROL_FRAME_BYTES
 
@@ -38,7 +41,9 @@ seccomp_sandbox = 1
 max_core = 0
 """
 _PR_SET_DUMPABLE = 4
+_PR_SET_CHILD_SUBREAPER = 36
 _PR_SET_THP_DISABLE = 41
+_WAIT_FOR_THIS_THREADS_CHILDREN = 0x20000000  # __WNOTHREAD
 _LOG_CHECK_MS = 2_000
 _MAX_LOG_BYTES = 1024 * 1024
 _MIGRATION_SECONDS = 60
@@ -86,7 +91,7 @@ class Keeper:
                 raise
             self._skip_cpu_queries = False  # An experimental element, which this libvirt does not take.
             return self.create(order)
-        return int((self._root / f"run/qemu/{order.domain.name}.pid").read_text())
+        return self._pid(order.domain.name)
 
     def freeze(self, order: Freeze) -> None:
         domain, path = self._migrating(order.name)
@@ -96,36 +101,59 @@ class Keeper:
         with _outgoing(domain, path) as stream, open(order.state, "wb") as state:
             shutil.copyfileobj(stream, state)
 
-    def capture(self, order: Capture) -> None:
-        domain, path = self._migrating(order.name)
-        _monitor(domain, "migrate-set-parameters", **{"max-bandwidth": 1 << 40})
-        with (
-            open(f"{order.folder}/ram", "r+b", _BUFFER_BYTES) as memory,
-            open(f"{order.folder}/state", "wb") as state,
-            ThreadPoolExecutor(1) as beside,
-        ):
+    def capture(self, order: Capture) -> int:
+        domain, folder, live = self._connection.lookupByName(order.name), Path(order.folder), None
+        with suppress(OSError):
+            live = LiveMemory(self._pid(order.name), (folder / "ram").stat().st_size)
+        with ThreadPoolExecutor(1) as beside:
             domain.suspend()  # This also makes QEMU write out all that it holds of the overlay.
             try:
-                copied = beside.submit(shutil.copyfile, order.overlay, f"{order.folder}/disk.qcow2")
-                with _outgoing(domain, path) as stream:
-                    migration.split(stream, memory, state)
+                copied = beside.submit(shutil.copyfile, order.overlay, folder / "disk.qcow2")
+                if live and order.earlier:
+                    self._save_devices(domain, Path(order.earlier, "state"), folder / "state")
+                    has_new_base = live.save(Path(order.earlier), folder, since_marked=order.is_latest)
+                    live.mark()
+                else:
+                    self._save_whole(order.name, folder)
+                    has_new_base = True
                 copied.result()
             finally:
                 domain.resume()
+        return int(has_new_base)
 
     def thaw(self, order: Thaw) -> None:
+        changes = memory.read_changes(Path(order.changes)) if order.changes else {}
+        state = migration.with_pages(Path(order.state).read_bytes(), changes)
         domain, path = self._migrating(order.name)
         _monitor(domain, "migrate-incoming", uri=f"unix:{path}")
-        with socket.socket(socket.AF_UNIX) as connection, open(order.state, "rb") as state:
+        with socket.socket(socket.AF_UNIX) as connection:
             connection.settimeout(_MIGRATION_SECONDS)
             connection.connect(path)
-            connection.sendall(state.read())
+            connection.sendall(state)
             connection.shutdown(socket.SHUT_WR)
             connection.recv(1)  # QEMU closes its end when it has loaded the state.
         with suppress(FileNotFoundError):
             os.unlink(path)
         _await_migration(domain)
         domain.resume()
+
+    def _pid(self, name: str) -> int:
+        return int((self._root / f"run/qemu/{name}.pid").read_text())
+
+    def _save_devices(self, domain: Any, earlier: Path, state: Path) -> None:
+        """A migration leaves out only memory that is mapped as shared. This command, despite its name, needs no Xen."""
+        _monitor(domain, "xen-save-devices-state", filename=f"{self._base}/{state}", live=False)
+        state.write_bytes(migration.with_devices(earlier.read_bytes(), state.read_bytes()))
+
+    def _save_whole(self, name: str, folder: Path) -> None:
+        domain, path = self._migrating(name)
+        _monitor(domain, "migrate-set-parameters", **{"max-bandwidth": 1 << 40})
+        with (
+            open(folder / "ram", "r+b", _BUFFER_BYTES) as ram,
+            open(folder / "state", "wb") as state,
+            _outgoing(domain, path) as stream,
+        ):
+            migration.split(stream, ram, state)
 
     def _migrating(self, name: str) -> tuple[Any, str]:
         domain = self._connection.lookupByName(name)
@@ -202,10 +230,29 @@ def main(fd: int) -> None:
         with suppress(OSError):
             stream.send(answer)
 
-    with suppress(EOFError):
-        while True:
-            threading.Thread(target=carry_out, args=(stream.receive(),), daemon=True).start()
-    os._exit(0)
+    def take_orders() -> None:
+        try:
+            with suppress(EOFError):
+                while True:
+                    threading.Thread(target=carry_out, args=(stream.receive(),), daemon=True).start()
+        finally:
+            os._exit(0)
+
+    ctypes.CDLL(None).prctl(_PR_SET_CHILD_SUBREAPER, 1, 0, 0, 0)
+    signal.pthread_sigmask(signal.SIG_BLOCK, {signal.SIGCHLD})
+    threading.Thread(target=take_orders).start()
+    _reap_orphans()
+
+
+def _reap_orphans() -> None:
+    """libvirt makes each QEMU an orphan, which Linux gives to our main thread, and waits for a dead one to be reaped.
+
+    It reaps its own children itself. They belong to the threads that carry out orders.
+    """
+    while signal.sigwait({signal.SIGCHLD}):
+        with suppress(ChildProcessError):
+            while os.waitpid(-1, os.WNOHANG | _WAIT_FOR_THIS_THREADS_CHILDREN)[0]:
+                pass
 
 
 if __name__ == "__main__":

@@ -1,27 +1,59 @@
-"""Parts QEMU's migration stream into the machine's memory and all the rest.
+"""Takes QEMU's migration stream apart, and puts it together.
 
-QEMU leaves memory out of the stream only if it is mapped as shared, and a box's is private. The
-stream's format is that of `migration/savevm.c` and `migration/ram.c` in QEMU's source.
+A stream has a header, then sections of memory, and then a section for each device. A template's `state` is such a
+stream, less the machine's memory. The format is that of `migration/savevm.c` and `migration/ram.c` in QEMU's source.
 """
 
+import io
 import shutil
 from typing import BinaryIO
+
+from boxwood.machines.qemu.memory import PAGE_BYTES, Changes
 
 #: The name of the block that is the machine's memory. The others are firmware.
 MAIN_BLOCK = b"ram"
 
-_PAGE_BYTES = 4096
 # The name, instance and version with which the section for memory starts.
 _MEMORY_SECTION = b"\x03ram\0\0\0\0\0\0\0\x04"
 # The kinds of section that can come before the first device. Each has four bytes at its start.
 _PART, _END, _COMMAND, _FOOTER = b"\x02", b"\x03", b"\x08", b"\x7e"
 # In the low bits of a record's offset.
 _FILLED, _SIZES, _PAGE, _LAST, _SAME_BLOCK, _FLUSH = 0x02, 0x04, 0x08, 0x10, 0x20, 0x200
+# What QEMU puts before the devices when it saves only those.
+_DEVICES_HEADER = b"QEVM\0\0\0\x03"
+# A stream ends with a description of itself in JSON, which QEMU skips.
+_NO_DESCRIPTION = b"\x06\0\0\0\x02{}"
 
 
 def split(stream: BinaryIO, memory: BinaryIO, state: BinaryIO) -> None:
     """`memory` must be all zeros, the machine paused, and the capability `x-ignore-shared` on."""
     _Splitter(stream, memory, state).run()
+
+
+def with_devices(state: bytes, devices: bytes) -> bytes:
+    """The header and firmware of an earlier `state` of the machine, with what `xen-save-devices-state` has written."""
+    if not devices.startswith(_DEVICES_HEADER):
+        raise ValueError("QEMU saved its devices in an unknown format")
+    return state[: _surveyed(state).first_device] + devices.removeprefix(_DEVICES_HEADER) + _NO_DESCRIPTION
+
+
+def with_pages(state: bytes, changes: Changes) -> bytes:
+    """A stream that also writes these pages into the machine's memory."""
+    if not changes:
+        return state
+    records: list[bytes] = []
+    flags, block = _PAGE, bytes([len(MAIN_BLOCK)]) + MAIN_BLOCK
+    for number, page in changes.items():
+        records += ((number * PAGE_BYTES | flags).to_bytes(8), block, page)
+        flags, block = _PAGE | _SAME_BLOCK, b""
+    end = _surveyed(state).end_of_records
+    return b"".join([state[:end], *records, state[end:]])
+
+
+def _surveyed(state: bytes) -> "_Splitter":
+    splitter = _Splitter(io.BytesIO(state), io.BytesIO(), io.BytesIO())
+    splitter.run()
+    return splitter
 
 
 class _Splitter:
@@ -30,6 +62,8 @@ class _Splitter:
         self._memory = memory
         self._state = state
         self._block = b""
+        #: Offsets in `state`.
+        self.end_of_records = self.first_device = 0
 
     def run(self) -> None:
         seen = b""
@@ -42,17 +76,19 @@ class _Splitter:
                 self._pass(int.from_bytes(header[2:]))
             elif kind != _FOOTER:
                 self._records()
+        self.first_device = self._state.tell() - len(kind)
         shutil.copyfileobj(self._stream, self._state)
 
     def _records(self) -> None:
         read, position = self._read, -1
         while True:
             header = read(8)
-            offset, flags = divmod(int.from_bytes(header), _PAGE_BYTES)
-            offset *= _PAGE_BYTES
+            offset, flags = divmod(int.from_bytes(header), PAGE_BYTES)
+            offset *= PAGE_BYTES
             if flags & ~_SAME_BLOCK not in (_FILLED, _PAGE):
                 self._state.write(header)
                 if flags == _LAST:
+                    self.end_of_records = self._state.tell() - len(header)
                     return
                 if flags == _SIZES:
                     self._sizes(offset)
@@ -63,14 +99,14 @@ class _Splitter:
                 length = read(1)
                 self._block = read(length[0])
                 header += length + self._block
-            content = read(_PAGE_BYTES if flags & _PAGE else 1)
+            content = read(PAGE_BYTES if flags & _PAGE else 1)
             if self._block != MAIN_BLOCK:
                 self._state.write(header + content)
             elif content != b"\0":
                 if offset != position:
                     self._memory.seek(offset)
-                self._memory.write(content if flags & _PAGE else content * _PAGE_BYTES)
-                position = offset + _PAGE_BYTES
+                self._memory.write(content if flags & _PAGE else content * PAGE_BYTES)
+                position = offset + PAGE_BYTES
 
     def _sizes(self, total: int) -> None:
         while total > 0:

@@ -2,7 +2,10 @@
 
 from __future__ import annotations
 
+import os
+import secrets
 import shutil
+import threading
 import weakref
 from collections.abc import Callable
 from dataclasses import dataclass, field
@@ -10,12 +13,20 @@ from pathlib import Path
 from typing import NamedTuple
 
 from boxwood.actors.host.box.backend import Hardware
+from boxwood.machines.cache.free_space import check_room
 from boxwood.machines.cache.workspace import Workspace
 from boxwood.machines.images.disks import Disk
+from boxwood.machines.qemu import memory
+from boxwood.machines.qemu.keeper import hand_to_qemu
 from boxwood.transport.levels import LEVEL
 
-#: All that a copy needs, beside the disk under its overlay.
-FILES = ("ram", "state", "disk.qcow2", "kernel-header")
+#: A base, as `memory` has it, and a random name for it. Templates share them by hard links.
+BASE_FILES = ("ram", "ram-id")
+#: Its memory apart, what a copy needs beside the disk under its overlay.
+OTHER_FILES = ("state", "disk.qcow2", "kernel-header")
+FILES = (*BASE_FILES, "changes", *OTHER_FILES)
+#: Its base with its changes in it, once somebody has asked for that.
+WHOLE_MEMORY = "whole-ram"
 
 
 class Platform(NamedTuple):
@@ -38,6 +49,7 @@ class Template:
     level: int = LEVEL
     #: Called when a temporary one goes, perhaps by the garbage collector.
     on_removal: list[Callable[[], None]] = field(default_factory=list)
+    _lock: threading.Lock = field(default_factory=threading.Lock, repr=False)
 
     @property
     def id(self) -> str:
@@ -53,8 +65,49 @@ class Template:
         weakref.finalize(template, _remove, template.folder, template.on_removal).atexit = False
         return template
 
+    def whole_memory(self) -> Path:
+        """Copies that map this share the changes too."""
+        with self._lock:
+            whole, draft = self.folder / WHOLE_MEMORY, self.folder / f"{WHOLE_MEMORY}.draft"
+            if not whole.exists():
+                try:
+                    self._write_memory(draft)
+                    draft.rename(whole)
+                finally:
+                    draft.unlink(missing_ok=True)
+        return whole
+
+    def copy_into(self, folder: Path) -> None:
+        """As files that share nothing with these, and have no changes."""
+        self._write_memory(folder / "ram")
+        name_base(folder)
+        (folder / "changes").touch()
+        for name in OTHER_FILES:
+            shutil.copyfile(self.folder / name, folder / name)
+
     def remove(self) -> None:
         _remove(self.folder, self.on_removal)
+
+    def _write_memory(self, path: Path) -> None:
+        base = self.folder / "ram"
+        check_room(path.parent, base.stat().st_blocks * 512)
+        memory.copy_base(base, path)
+        memory.apply(memory.read_changes(self.folder / "changes"), path)
+        hand_to_qemu(path)
+
+
+def name_base(folder: Path, name: str | None = None) -> None:
+    (folder / "ram-id").write_text(name or secrets.token_hex(8))
+
+
+def base_name(folder: Path) -> str:
+    return (folder / "ram-id").read_text()
+
+
+def link(names: tuple[str, ...], source: Path, target: Path) -> None:
+    for name in names:
+        (target / name).unlink(missing_ok=True)
+        os.link(source / name, target / name)
 
 
 def _remove(folder: Path, callbacks: list[Callable[[], None]]) -> None:

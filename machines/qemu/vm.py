@@ -6,6 +6,8 @@ import functools
 import shutil
 import socket
 import threading
+import weakref
+from contextlib import suppress
 from pathlib import Path
 from typing import Any, Literal
 
@@ -18,7 +20,7 @@ from boxwood.actors.image import describe
 from boxwood.machines import requirements
 from boxwood.machines.cache import folders, progress
 from boxwood.machines.cache.free_space import check_room
-from boxwood.machines.cache.workspace import Workspace
+from boxwood.machines.cache.workspace import Workspace, make_open_dir
 from boxwood.machines.guest_machine import GuestMachine
 from boxwood.machines.images import disks, initramfs
 from boxwood.machines.images.disks import Disk
@@ -26,7 +28,7 @@ from boxwood.machines.qemu import accelerator, cpu, hypervisor
 from boxwood.machines.qemu.domain import Domain
 from boxwood.machines.qemu.keeper import Keeper, hand_to_qemu
 from boxwood.machines.qemu.keeper_frames import Capture, Create, Freeze, Thaw
-from boxwood.machines.qemu.template import Platform, Template
+from boxwood.machines.qemu.template import BASE_FILES, Platform, Template, link, name_base
 from boxwood.machines.subprocesses import tools
 from boxwood.transport.limits import MIB
 
@@ -34,6 +36,8 @@ from boxwood.transport.limits import MIB
 # machine never reads. The kernel's header is enough to give it the same devices.
 _KERNEL_HEADER_BYTES = 64 * 1024
 _CONNECT_SECONDS = 30
+# A template with more changes than this gets a file of its whole memory once it has a second copy.
+_UNSHARED_CHANGES_BYTES = 2 * MIB
 _SHAPING_A_TEMPLATE = ("vm.py", "domain.py", "keeper_main.py")
 
 _tsc_khz = functools.cache(hypervisor.tsc_khz)
@@ -48,6 +52,9 @@ class _Vm(GuestMachine):
         self._keeper = keeper
         # Not the template itself, whose files may go while this machine runs.
         self._hardware, self._disk = template.hardware, template.disk
+        # This folder has links to its memory as it was at its start, or at its latest capture.
+        self._earlier: Path | None = None
+        self._earlier_is_latest = False
 
     @property
     def alive(self) -> bool:
@@ -57,8 +64,10 @@ class _Vm(GuestMachine):
     def lost(self) -> str | None:
         return None if self._keeper.alive else self._keeper.death_notice
 
-    def thaw(self, template: Template) -> None:
-        self._keeper.do(Thaw(self.name, self._workspace.relative(template.folder / "state")))
+    def thaw(self, template: Template, *, with_changes: bool = True) -> None:
+        self._remember(template)
+        folder = self._workspace.relative(template.folder)
+        self._keeper.do(Thaw(self.name, f"{folder}/state", f"{folder}/changes" if with_changes else None))
 
     def check_room(self) -> None:
         # The guest first writes out its disk, by at most its memory, and must not be refused that.
@@ -68,20 +77,37 @@ class _Vm(GuestMachine):
             raise SnapshotFailed(f"the machine cannot be copied: {error.strerror}") from None
 
     def capture(self) -> Template:
-        relative = self._workspace.relative
         try:
             copy = Template.temporary(self._workspace, self._hardware, self._disk, suspended=True, level=self.level)
             try:
                 shutil.copyfile(self.folder / "kernel-header", copy.folder / "kernel-header")
-                _make_empty_files(copy, "ram", "state", "disk.qcow2")
-                order = Capture(self.name, relative(self.folder / "disk.qcow2"), relative(copy.folder))
-                self._keeper.do(order, self._size_bytes())
+                _make_empty_files(copy, "ram", "changes", "state", "disk.qcow2")
+                self._fill(copy)
             except BaseException:
                 copy.remove()
                 raise
         except (OSError, StartFailed) as error:
             raise SnapshotFailed(f"the machine cannot be copied: {error}") from None
         return copy
+
+    def _fill(self, copy: Template) -> None:
+        relative, earlier, is_latest = self._workspace.relative, self._earlier, self._earlier_is_latest
+        self._earlier_is_latest = False  # If this fails half way, the host may have forgotten what was written.
+        overlay, known = relative(self.folder / "disk.qcow2"), relative(earlier) if earlier else None
+        if self._keeper.do(Capture(self.name, overlay, relative(copy.folder), known, is_latest), self._size_bytes()):
+            name_base(copy.folder)
+        else:
+            assert earlier is not None
+            link(BASE_FILES, earlier, copy.folder)
+        if earlier:
+            self._remember(copy)
+            self._earlier_is_latest = True
+
+    def _remember(self, template: Template) -> None:
+        folder = make_open_dir(self.folder / "earlier")
+        self._earlier = None
+        link((*BASE_FILES, "changes", "state"), template.folder, folder)
+        self._earlier = folder
 
     def _size_bytes(self) -> int:
         return self._hardware.memory_mib * MIB + (self.folder / "disk.qcow2").stat().st_size
@@ -110,6 +136,7 @@ class VmFactory:
             _mention_emulation()
         self._emulator = hypervisor.qemu_path()
         self._templates: dict[Hardware, Template] = {}
+        self._copied: weakref.WeakSet[Template] = weakref.WeakSet()
         self._lock = threading.Lock()
         self._keeper: Keeper | None = Keeper(workspace)
 
@@ -143,7 +170,8 @@ class VmFactory:
         (template.folder / "initramfs").chmod(0o644)
         with (kernel / "vmlinuz").open("rb") as whole:
             (template.folder / "kernel-header").write_bytes(whole.read(_KERNEL_HEADER_BYTES))
-        _make_empty_files(template, "ram", "state")
+        _make_empty_files(template, "ram", "changes", "state")
+        name_base(template.folder)
         try:
             machine = self._start(template, "template")
         except StartFailed as error:
@@ -211,10 +239,11 @@ class VmFactory:
             return self._start(template, "cold")
 
     def _start(self, template: Template, mode: Literal["cold", "template", "copy"]) -> _Vm:
-        machine = self._create(template, mode)
+        whole = self._whole_memory(template) if mode == "copy" else None
+        machine = self._create(template, mode, whole)
         try:
             if mode == "copy":
-                machine.thaw(template)
+                machine.thaw(template, with_changes=whole is None)
             else:
                 machine.await_boot(f"with memory_mib={template.hardware.memory_mib}")
         except BaseException:
@@ -222,7 +251,17 @@ class VmFactory:
             raise
         return machine
 
-    def _create(self, template: Template, mode: Literal["cold", "template", "copy"]) -> _Vm:
+    def _whole_memory(self, template: Template) -> Path | None:
+        """One copy starts soonest from the base, with the changes loaded on top. Many had better share them."""
+        with self._lock:
+            is_first = template not in self._copied
+            self._copied.add(template)
+        if not is_first and (template.folder / "changes").stat().st_size > _UNSHARED_CHANGES_BYTES:
+            with suppress(OSError):  # The disk is full.
+                return template.whole_memory()
+        return None
+
+    def _create(self, template: Template, mode: Literal["cold", "template", "copy"], ram: Path | None = None) -> _Vm:
         keeper, relative = self._live_keeper(), self._workspace.relative
         machine = _Vm(self._workspace, self._context, keeper, template)
         try:
@@ -241,7 +280,7 @@ class VmFactory:
                 emulated=self.emulated,
                 tsc_khz=_tsc_khz() if self.emulated and mode != "copy" else None,
                 mode=mode,
-                ram=relative(template.folder / "ram"),
+                ram=relative(ram or template.folder / "ram"),
             )
             with self._listen(machine, "console") as console, self._listen(machine, "bulk") as bulk:
                 for file in machine.folder.iterdir():

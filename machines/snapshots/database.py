@@ -17,12 +17,15 @@ from boxwood.actors.image import describe
 from boxwood.actors.snapshot import Snapshot
 from boxwood.machines.cache.free_space import check_room
 from boxwood.machines.images.interpreter import Python
+from boxwood.machines.qemu import memory
 from boxwood.machines.snapshots.pages import Baseline, Damaged, Pages, Tree
 from boxwood.transport.levels import FIRST_LEVEL
 
 FORMAT_VERSION = 1
 #: Among a snapshot's files, the disk under its overlay.
 BASE_DISK = "disk.raw"
+#: Among them too, the base of its memory. An older snapshot has none.
+BASE_MEMORY = "base-ram"
 
 _SCHEMA = f"""
 PRAGMA page_size = 16384;
@@ -52,7 +55,16 @@ class Record(msgspec.Struct, frozen=True, kw_only=True):
     cpu: str
     #: Its guest's protocol level.
     level: int = FIRST_LEVEL
+    #: The name of its `BASE_MEMORY`.
+    base_id: str | None = None
+    #: `Pages.losses` when it was stored.
+    losses: int = 0
     files: dict[str, Tree] = {}
+
+    @property
+    def trees(self) -> dict[str, Tree]:
+        """Its files. The memory of an older snapshot is its own base."""
+        return {BASE_MEMORY: self.files["ram"]} | self.files
 
     def as_snapshot(self, snapshot_id: str) -> Snapshot:
         return Snapshot(snapshot_id, self.box, self.created, describe(self.hardware.image), self.hardware.memory_mib)
@@ -80,22 +92,32 @@ class Database:
         with self._opened(f"the snapshot {snapshot_id} cannot be read", lock=False) as database:
             return self._record(database, snapshot_id)
 
-    def save(self, record: Record, files: Mapping[str, Path], like: Mapping[str, Baseline]) -> str:
+    def save(
+        self, record: Record, files: Mapping[str, Path], like: Mapping[str, Baseline], changes: Path | None = None
+    ) -> str:
+        """With `changes`, the file `ram` is `BASE_MEMORY` with those."""
         with self._opened(f"the snapshot of {record.box} cannot be stored", create=True) as database, database:
-            trees = {BASE_DISK: disk} if (disk := _stored_disk(database, record.disk_id)) else {}
             pages = self._pages(database)
-            trees |= {name: pages.put(path, like.get(name)) for name, path in files.items() if name not in trees}
-            encoded = msgspec.json.encode(msgspec.structs.replace(record, files=trees))
+            try:
+                trees = _put(database, pages, record, files, like, changes)
+            except Damaged:  # Now that it is known, nothing is taken on trust.
+                trees = _put(database, pages, record, files, like, changes)
+            encoded = msgspec.json.encode(msgspec.structs.replace(record, files=trees, losses=pages.losses))
             database.execute("INSERT INTO snapshots VALUES (?, ?)", (_id(encoded), encoded))
         return _id(encoded)
 
-    def extract(self, snapshot_id: str, files: Mapping[str, Path], like: Mapping[str, Baseline]) -> None:
+    def extract(
+        self, snapshot_id: str, files: Mapping[str, Path], like: Mapping[str, Baseline], changes: Path | None = None
+    ) -> None:
+        """`changes` gets the pages in which the file `ram` differs from `BASE_MEMORY`."""
         with self._opened(f"the snapshot {snapshot_id} cannot be read") as database:
-            record, pages = self._record(database, snapshot_id), self._pages(database)
+            trees, pages = self._record(database, snapshot_id).trees, self._pages(database)
             database.executescript(f"PRAGMA mmap_size = {1 << 40}; BEGIN;")  # Both spare system calls.
             try:
                 for name, path in files.items():
-                    pages.get(record.files[name], path, like.get(name))
+                    pages.get(trees[name], path, like.get(name))
+                if changes:
+                    memory.write_changes(changes, pages.get_changes(trees[BASE_MEMORY], trees["ram"]))
             except Damaged as damage:
                 database.commit()
                 raise SnapshotFailed(f"the snapshot {snapshot_id} in {self._path} is damaged: {damage}") from None
@@ -117,7 +139,7 @@ class Database:
         return unreadable
 
     def _pages(self, database: sqlite3.Connection) -> Pages:
-        return Pages(database, lambda: check_room(self.state_dir))
+        return Pages(database, lambda needed_bytes: check_room(self.state_dir, needed_bytes))
 
     def _record(self, database: sqlite3.Connection, snapshot_id: str) -> Record:
         row = database.execute("SELECT record FROM snapshots WHERE id = ?", (snapshot_id,)).fetchone()
@@ -181,12 +203,30 @@ def _delete_in_steps(database: sqlite3.Connection, snapshot_ids: Sequence[str], 
             snapshot_ids, size = (), min(_DELETIONS_PER_COMMIT, size + 1 + size // 4)
 
 
-def _stored_disk(database: sqlite3.Connection, disk_id: str) -> Tree | None:
-    """The base disk of the newest snapshot that has the same one."""
+def _put(
+    database: sqlite3.Connection,
+    pages: Pages,
+    record: Record,
+    files: Mapping[str, Path],
+    like: Mapping[str, Baseline],
+    changes: Path | None,
+) -> dict[str, Tree]:
+    trees = {}
+    for name, field in ((BASE_DISK, "disk_id"), (BASE_MEMORY, "base_id")):
+        if name in files and (other := _newest_alike(database, record, field)) and other.losses == pages.losses:
+            trees[name] = other.files[name]
+    trees |= {name: pages.put(path, like.get(name)) for name, path in files.items() if name not in trees}
+    if changes:
+        trees["ram"] = pages.put_changes(trees[BASE_MEMORY], memory.read_changes(changes))
+    return trees
+
+
+def _newest_alike(database: sqlite3.Connection, record: Record, field: str) -> Record | None:
+    value = getattr(record, field)
     query = "SELECT id, record FROM snapshots WHERE instr(record, ?) ORDER BY rowid DESC"
-    with closing(database.execute(query, (msgspec.json.encode(disk_id),))) as rows:
-        records = (_decode(snapshot_id, encoded, Record) for snapshot_id, encoded in rows)
-        return next((record.files.get(BASE_DISK) for record in records if record and record.disk_id == disk_id), None)
+    with closing(database.execute(query, (msgspec.json.encode(value),))) as rows:
+        others = (_decode(snapshot_id, encoded, Record) for snapshot_id, encoded in rows)
+        return next((other for other in others if other and other.files and getattr(other, field) == value), None)
 
 
 def _records(database: sqlite3.Connection, kind: type[T]) -> dict[str, T | None]:

@@ -8,17 +8,18 @@ import errno
 import hashlib
 import os
 import sqlite3
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Collection, Iterable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
 import msgspec
 import zstandard
 
-PAGE_BYTES = 4096
+from boxwood.machines.qemu.memory import PAGE_BYTES, Changes
 
 _NAME_BYTES = 16
 _FANOUT = 64
+_NAMES_PER_QUERY = 256
 _ZEROS = bytes(PAGE_BYTES)
 #: Stands for a page, or a whole subtree, of zeros.
 _HOLE = bytes(_NAME_BYTES)
@@ -47,11 +48,16 @@ class Damaged(Exception):
 class Pages:
     """The caller holds the store's lock, and commits after `put` and `get`."""
 
-    def __init__(self, database: sqlite3.Connection, check_room: Callable[[], None]) -> None:
+    def __init__(self, database: sqlite3.Connection, check_room: Callable[[int], None]) -> None:
         self._database = database
         self._check_room = check_room
         self._compress = zstandard.ZstdCompressor(level=1, write_checksum=True).compress
         self._expand = zstandard.ZstdDecompressor().decompress
+
+    @property
+    def losses(self) -> int:
+        """How often damaged pages have been found. A tree that was stored before the latest time may lack some."""
+        return int(self._database.execute("PRAGMA application_id").fetchone()[0])
 
     def put(self, path: Path, like: Baseline | None = None) -> Tree:
         with path.open("rb", 0) as file:
@@ -63,6 +69,35 @@ class Pages:
         with path.open("wb", 0) as file, _opened(like, tree) as (like_root, like_fd):
             self._get(tree.root, like_root, tree.height, 0, file.fileno(), like_fd)
             file.truncate(tree.size)
+
+    def put_changes(self, base: Tree, changes: Changes) -> Tree:
+        """The file that is `base`, which must be stored whole, with these pages changed."""
+        pages, changed = changes, {number: _name_or_hole(page) for number, page in changes.items()}
+        indexes = self._indexes_above(base, changes)
+        for level in reversed(indexes):
+            self._insert({changed[number]: page for number, page in pages.items()})
+            children = {number: bytearray(index) for number, index in level.items()}
+            for number, name in changed.items():
+                start = number % _FANOUT * _NAME_BYTES
+                children[number // _FANOUT][start : start + _NAME_BYTES] = name
+            pages = {number: bytes(index) for number, index in children.items()}
+            changed = {number: _name_or_hole(index) for number, index in pages.items()}
+        self._insert({changed[number]: page for number, page in pages.items()})
+        return Tree(base.size, changed.get(0, base.root))
+
+    def get_changes(self, base: Tree, tree: Tree) -> Changes:
+        """The pages in which `tree` differs from `base`, which has the same size."""
+        differing = {0: (base.root, tree.root)} if base.root != tree.root else {}
+        for _ in range(tree.height):
+            indexes = self._read_indexes(name for pair in differing.values() for name in pair)
+            differing = {
+                number * _FANOUT + place: (was, now)
+                for number, (old, new) in differing.items()
+                for place, (was, now) in enumerate(zip(_names_in(indexes[old]), _names_in(indexes[new]), strict=True))
+                if was != now
+            }
+        pages = self._read({name for _, name in differing.values()} - {_HOLE}) | {_HOLE: _ZEROS}
+        return {number: pages[name] for number, (_, name) in differing.items()}
 
     def rows_outside(self, trees: Iterable[Tree]) -> list[int]:
         """The rows of the pages that are in none of the trees, in ascending order."""
@@ -94,19 +129,36 @@ class Pages:
                 for content, other, name in zip(contents, _pages_at(like_fd, offset), likes, strict=True)
             ]
             pages = dict(zip(names, contents, strict=True))
-            pages.pop(_HOLE, None)
         if set(names) == {_HOLE}:
             return _HOLE
         index = b"".join(names)
         pages[_name(index)] = index
+        self._insert(pages)
+        return _name(index)
+
+    def _insert(self, pages: dict[bytes, bytes]) -> None:
+        pages.pop(_HOLE, None)
         for (known,) in self._select("name", list(pages)):
             del pages[known]
         if pages:
-            self._check_room()
+            self._check_room(len(pages) * PAGE_BYTES)
             # With its name inside, the frame's checksum vouches for both, far quicker than a second digest would.
             rows = [(name, self._compress(name + content)) for name, content in pages.items()]
             self._database.executemany("INSERT INTO pages VALUES (?, ?)", rows)
-        return _name(index)
+
+    def _indexes_above(self, tree: Tree, numbers: Collection[int]) -> list[dict[int, bytes]]:
+        """For each level from the root down, the index pages that lead to these pages, by their place in the level."""
+        levels: list[dict[int, bytes]] = []
+        above = {0: tree.root}
+        for height in range(tree.height, 0, -1):
+            places = {number // _FANOUT**height for number in numbers}
+            names = {place: _name_at(above[place // _FANOUT], place % _FANOUT) for place in places}
+            indexes = self._read_indexes(names.values())
+            levels.append(above := {place: indexes[name] for place, name in names.items()})
+        return levels
+
+    def _read_indexes(self, names: Iterable[bytes]) -> dict[bytes, bytes]:
+        return self._read(set(names) - {_HOLE}) | {_HOLE: _HOLE * _FANOUT}
 
     def _get(self, name: bytes, like: bytes, height: int, offset: int, fd: int, like_fd: int) -> None:
         if name == _HOLE:
@@ -123,8 +175,7 @@ class Pages:
             unwritten = unwritten[os.pwrite(fd, unwritten, offset + _span(1) - len(unwritten)) :]
 
     def _children(self, name: bytes) -> list[bytes]:
-        index = _HOLE * _FANOUT if name == _HOLE else self._read({name})[name]
-        return [index[start : start + _NAME_BYTES] for start in range(0, len(index), _NAME_BYTES)]
+        return _names_in(self._read_indexes([name])[name])
 
     def _children_if_any(self, name: bytes) -> list[bytes]:
         try:
@@ -145,12 +196,17 @@ class Pages:
         if bad := names - pages.keys():
             # Or each later snapshot that has such a page would be born damaged.
             self._database.executemany("DELETE FROM pages WHERE name = ?", [(name,) for name in bad])
+            self._database.execute(f"PRAGMA application_id = {self.losses + 1}")
             raise Damaged(f"the page {min(bad).hex()} is missing or fails its check")
         return pages
 
     def _select(self, columns: str, names: list[bytes]) -> list[tuple[bytes, ...]]:
-        marks = ",".join("?" * len(names))
-        return self._database.execute(f"SELECT {columns} FROM pages WHERE name IN ({marks})", names).fetchall()
+        rows = []
+        for start in range(0, len(names), _NAMES_PER_QUERY):
+            some = names[start : start + _NAMES_PER_QUERY]
+            marks = ",".join("?" * len(some))
+            rows += self._database.execute(f"SELECT {columns} FROM pages WHERE name IN ({marks})", some).fetchall()
+        return rows
 
 
 @contextmanager
@@ -169,6 +225,18 @@ def _pages_at(fd: int, offset: int) -> list[bytes]:
 
 def _name(content: bytes) -> bytes:
     return hashlib.sha256(content).digest()[:_NAME_BYTES]
+
+
+def _name_or_hole(content: bytes) -> bytes:
+    return _HOLE if _ZEROS.startswith(content) else _name(content)
+
+
+def _names_in(index: bytes) -> list[bytes]:
+    return [index[start : start + _NAME_BYTES] for start in range(0, len(index), _NAME_BYTES)]
+
+
+def _name_at(index: bytes, place: int) -> bytes:
+    return index[place * _NAME_BYTES : (place + 1) * _NAME_BYTES]
 
 
 def _span(height: int) -> int:

@@ -1,7 +1,10 @@
 """Turns templates into stored snapshots, and back."""
 
+import re
 import threading
 import weakref
+from collections.abc import Iterator
+from contextlib import suppress
 from datetime import UTC, datetime
 from pathlib import Path
 
@@ -16,17 +19,26 @@ from boxwood.machines.cache.workspace import Workspace
 from boxwood.machines.images.disks import Disk
 from boxwood.machines.qemu import cpu, hypervisor
 from boxwood.machines.qemu.keeper import hand_to_qemu
-from boxwood.machines.qemu.template import FILES, Platform, Template
+from boxwood.machines.qemu.template import (
+    BASE_FILES,
+    FILES,
+    OTHER_FILES,
+    Platform,
+    Template,
+    base_name,
+    link,
+    name_base,
+)
 from boxwood.machines.qemu.vm import VmFactory
-from boxwood.machines.snapshots.database import BASE_DISK, Database, Record
+from boxwood.machines.snapshots.database import BASE_DISK, BASE_MEMORY, Database, Record
 from boxwood.machines.snapshots.database_process import DatabaseProcess
 from boxwood.machines.snapshots.pages import Baseline
 from boxwood.transport.levels import LEVEL
 
 OTHER_CPU = "it was taken on another kind of CPU, or with another accelerator"
 _NEWER_GUEST = "it was taken by a newer Boxwood"
-# The snapshots of such boxes hold nothing of the user's, and every program starts from them, so the cache keeps them.
-_KEPT_UNPACKED = "prepared-interpreter-"
+# The snapshots of boxes so named hold nothing of the user's. Every program starts from them, so the cache keeps them.
+_KEPT_UNPACKED = re.compile(r"prepared-.+(-[0-9a-f]{10}){2}")
 
 
 class SnapshotStore:
@@ -54,10 +66,11 @@ class SnapshotStore:
             qemu=platform.qemu,
             cpu=platform.cpu,
             level=template.level,
+            base_id=base_name(template.folder),
         )
-        files = {BASE_DISK: template.disk.path} | {name: template.folder / name for name in FILES}
+        files = {BASE_DISK: template.disk.path} | _stored_files(template.folder)
         latest = self._latest  # Held, so that its files stay.
-        snapshot_id = self._process.run(self._store.save, record, files, _like(latest))
+        snapshot_id = self._process.run(self._store.save, record, files, _like(latest), template.folder / "changes")
         self._latest = (self._store.record(snapshot_id), template)
         self._templates[snapshot_id] = template
         return record.as_snapshot(snapshot_id)
@@ -83,31 +96,53 @@ class SnapshotStore:
         self._process.close()
 
     def _unpack(self, snapshot_id: str, record: Record) -> Template:
-        disk, latest = self._disk(snapshot_id, record), self._latest
+        disk = self._disk(snapshot_id, record)
         loads = self._factory and record.level == LEVEL and not needs_trial(record, self._factory.platform)
-        if loads and record.box.startswith(_KEPT_UNPACKED):
-            return Template(record.hardware, disk, self._cached(snapshot_id, record), suspended=True)
-        check_room(self._workspace.path, sum(record.files[name].size for name in FILES))
-        template = Template.temporary(self._workspace, record.hardware, disk, suspended=True, level=record.level)
-        self._process.run(
-            self._store.extract, snapshot_id, {name: template.folder / name for name in FILES}, _like(latest)
-        )
-        for name in FILES:
-            hand_to_qemu(template.folder / name)
+        if loads and _KEPT_UNPACKED.fullmatch(record.box):
+            return Template(record.hardware, disk, self._cached(snapshot_id, record, disk), suspended=True)
+        template = self._extract(snapshot_id, record, disk)
         if obstacle := _NEWER_GUEST if record.level > LEVEL else self._obstacle(record, template):
             log.warning("the snapshot %s gives back its files, but not its memory, since %s", snapshot_id, obstacle)
             return self._boot(template)
         self._latest = (record, template)
         return template
 
-    def _cached(self, snapshot_id: str, record: Record) -> Path:
-        def build(folder: Path) -> None:
-            check_room(folder, sum(record.files[name].size for name in FILES))
-            self._process.run(self._store.extract, snapshot_id, {name: folder / name for name in FILES}, {})
-            hand_to_qemu(folder / "ram")
+    def _extract(self, snapshot_id: str, record: Record, disk: Disk) -> Template:
+        """A base that is already unpacked is shared, so that only the changes are read."""
+        check_room(self._workspace.path, sum(record.files[name].size for name in ("ram", *OTHER_FILES)))
+        template = Template.temporary(self._workspace, record.hardware, disk, suspended=True, level=record.level)
+        folder, latest, base = template.folder, self._latest, record.base_id or snapshot_id
+        files = _stored_files(folder)
+        if self._link_base(base, folder):
+            del files[BASE_MEMORY]
+        else:
+            name_base(folder, base)
+        self._process.run(self._store.extract, snapshot_id, files, _like(latest), folder / "changes")
+        for name in FILES:
+            hand_to_qemu(folder / name)
+        return template
 
-        what = f"an interpreter of {describe(record.hardware.image)}"
-        key = folders.digest(snapshot_id, hypervisor.qemu_account())
+    def _link_base(self, name: str, target: Path) -> bool:
+        for folder in self._folders_with_bases():
+            with suppress(FileNotFoundError):  # It may go at any time.
+                if base_name(folder) == name:
+                    link(BASE_FILES, folder, target)
+                    return True
+        return False
+
+    def _folders_with_bases(self) -> Iterator[Path]:
+        if latest := self._latest:
+            yield latest[1].folder
+        yield from (file.parent for file in self._workspace.base.glob("templates/*/ram-id"))
+        yield from (template.folder for template in list(self._templates.values()))
+
+    def _cached(self, snapshot_id: str, record: Record, disk: Disk) -> Path:
+        def build(folder: Path) -> None:
+            template = self._extract(snapshot_id, record, disk)
+            template.copy_into(folder)
+
+        what = f"a prepared machine of {describe(record.hardware.image)}"
+        key = folders.digest(snapshot_id, hypervisor.qemu_account(), FILES)
         return folders.cached(self._workspace, "templates", key, what, build)
 
     def _boot(self, template: Template) -> Template:
@@ -149,5 +184,12 @@ def needs_trial(record: Record, platform: Platform) -> bool:
     return (record.qemu, record.cpu) != platform
 
 
+def _stored_files(folder: Path) -> dict[str, Path]:
+    return {BASE_MEMORY: folder / "ram"} | {name: folder / name for name in OTHER_FILES}
+
+
 def _like(latest: tuple[Record, Template] | None) -> dict[str, Baseline]:
-    return {name: (latest[0].files[name], latest[1].folder / name) for name in FILES} if latest else {}
+    if latest is None:
+        return {}
+    trees = latest[0].trees
+    return {name: (trees[name], path) for name, path in _stored_files(latest[1].folder).items()}

@@ -1,8 +1,6 @@
 """`python reaper.py PARENT_PID COMMAND...` runs a command whose descendants cannot outlive it or the parent.
 
-This is what leaves no QEMU and no half-done build behind after `kill -9`. It is a process apart
-from the keeper because it must reap every orphan at once (libvirt waits for a dead QEMU's pid to
-vanish), while libvirt must be left to reap its own direct children.
+This is what leaves no QEMU and no half-done build behind after `kill -9`, of the program or of the keeper.
 """
 
 import ctypes

@@ -109,8 +109,7 @@ def test_a_machine_has_the_size_that_was_declared(vm_stage):
 
 def test_a_killed_keeper_costs_its_boxes_one_restart_in_all(vm_stage):
     system = vm_stage.start(*map(vm_stage.puppet, "abc"), max_restarts=1)
-    reaper = psutil.Process(system.status()["a"].pid).parent()
-    (keeper,) = [each for each in reaper.children() if "boxwood.machines.qemu.keeper_main" in each.cmdline()]
+    keeper = psutil.Process(system.status()["a"].pid).parent()
     with restart_of(system, "a"), restart_of(system, "b"), restart_of(system, "c"):
         os.kill(keeper.pid, signal.SIGKILL)
     assert [system.ref(name).ask("'back'") for name in "abc"] == ["back"] * 3

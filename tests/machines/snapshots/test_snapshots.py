@@ -291,8 +291,8 @@ def test_when_qemu_has_changed_memory_is_tried_and_the_files_come_back_in_any_ca
         b = system.ref("b")
         real_run = DatabaseProcess.run
 
-        def run_with_state_from_another_version(database_process, work, snapshot_id, files, like):
-            real_run(database_process, work, snapshot_id, files, like)
+        def run_with_state_from_another_version(database_process, work, snapshot_id, files, *more):
+            real_run(database_process, work, snapshot_id, files, *more)
             files["state"].write_bytes(files["state"].read_bytes().replace(b"microvm", b"unknown"))
 
         with monkeypatch.context() as patch, caplog.at_level(logging.WARNING, "boxwood"):
@@ -338,11 +338,10 @@ def test_a_copy_that_cannot_be_written_leaves_the_box_running(vm_stage, monkeypa
         patch.setattr(free_space, "RESERVE_BYTES", 1 << 60)
         with pytest.raises(SnapshotFailed, match="is too full"):
             a.fork()
-    reaper = psutil.Process(system.status()["a"].pid).parent()
-    (keeper,) = [each for each in reaper.children() if "boxwood.machines.qemu.keeper_main" in each.cmdline()]
+    keeper = psutil.Process(system.status()["a"].pid).parent()
     as_keeper = ["setpriv", f"--reuid={keeper.uids().real}", f"--regid={keeper.gids().real}", "--keep-groups"]
     limit = [*as_keeper, "prlimit", f"--pid={keeper.pid}"]
-    assert run(*limit, f"--fsize={50 * 2**20}:").returncode == 0  # Writing fails with the machine paused, half read.
+    assert run(*limit, f"--fsize={2**20}:").returncode == 0  # Writing fails with the machine paused, half read.
     with pytest.raises(SnapshotFailed, match="too large"):
         a.fork()
     assert run(*limit, f"--fsize={resource.RLIM_INFINITY}:").returncode == 0
