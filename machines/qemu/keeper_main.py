@@ -50,7 +50,7 @@ _MIGRATION_SECONDS = 60
 # The guest never uses its interval timer, which QEMU starts and which would wake it 36 times a second. One last count
 # ends that. To leave the device out would be simpler, but stored snapshots have it.
 _STOP_THE_PIT = ((0x43, 0x30), (0x40, 1), (0x40, 0))
-_BUFFER_BYTES = 1024 * 1024
+_BUFFER_BYTES = 256 * 1024
 
 
 class Keeper:
@@ -129,7 +129,8 @@ class Keeper:
         with socket.socket(socket.AF_UNIX) as connection:
             connection.settimeout(_MIGRATION_SECONDS)
             connection.connect(path)
-            connection.sendall(state)
+            with connection.makefile("wb", _BUFFER_BYTES) as stream:
+                stream.writelines(state)
             connection.shutdown(socket.SHUT_WR)
             connection.recv(1)  # QEMU closes its end when it has loaded the state.
         with suppress(FileNotFoundError):

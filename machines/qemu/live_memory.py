@@ -74,7 +74,8 @@ class LiveMemory:
                 then = os.pread(file.fileno(), len(now), numbers.start * PAGE_BYTES)
                 if now != then or not changes.keys().isdisjoint(numbers):
                     pages = zip(numbers, _in_pages(now), _in_pages(then), strict=True)
-                    yield {number: page for number, page, old in pages if page != changes.get(number, old)}
+                    # To a memoryview, `==` would go a byte at a time.
+                    yield {number: new for number, new, old in pages if not new.startswith(changes.get(number, old))}
 
     def _suspects(self, since_marked: bool) -> bytes:
         """A byte for each page, which is 1 if it may have changed."""

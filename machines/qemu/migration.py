@@ -37,17 +37,17 @@ def with_devices(state: bytes, devices: bytes) -> bytes:
     return state[: _surveyed(state).first_device] + devices.removeprefix(_DEVICES_HEADER) + _NO_DESCRIPTION
 
 
-def with_pages(state: bytes, changes: Changes) -> bytes:
-    """A stream that also writes these pages into the machine's memory."""
+def with_pages(state: bytes, changes: Changes) -> list[bytes | memoryview]:
+    """In pieces, a stream that also writes these pages into the machine's memory."""
     if not changes:
-        return state
-    records: list[bytes] = []
+        return [state]
+    records: list[bytes | memoryview] = []
     flags, block = _PAGE, bytes([len(MAIN_BLOCK)]) + MAIN_BLOCK
     for number, page in changes.items():
         records += ((number * PAGE_BYTES | flags).to_bytes(8), block, page)
         flags, block = _PAGE | _SAME_BLOCK, b""
     end = _surveyed(state).end_of_records
-    return b"".join([state[:end], *records, state[end:]])
+    return [state[:end], *records, state[end:]]
 
 
 def _surveyed(state: bytes) -> "_Splitter":

@@ -20,8 +20,9 @@ from boxwood.machines.qemu import memory
 from boxwood.machines.qemu.keeper import hand_to_qemu
 from boxwood.transport.levels import LEVEL
 
-#: A base, as `memory` has it, and a random name for it. Templates share them by hard links.
-BASE_FILES = ("ram", "ram-id")
+BASE_ID = "ram-id"
+#: The base of its memory, and a random name for that. Templates share them by hard links.
+BASE_FILES = ("ram", BASE_ID)
 #: Its memory apart, what a copy needs beside the disk under its overlay.
 OTHER_FILES = ("state", "disk.qcow2", "kernel-header")
 FILES = (*BASE_FILES, "changes", *OTHER_FILES)
@@ -96,12 +97,12 @@ class Template:
         hand_to_qemu(path)
 
 
-def name_base(folder: Path, name: str | None = None) -> None:
-    (folder / "ram-id").write_text(name or secrets.token_hex(8))
+def name_base(folder: Path, prefix: str = "") -> None:
+    (folder / BASE_ID).write_text(prefix + secrets.token_hex(8))
 
 
 def base_name(folder: Path) -> str:
-    return (folder / "ram-id").read_text()
+    return (folder / BASE_ID).read_text()
 
 
 def link(names: tuple[str, ...], source: Path, target: Path) -> None:

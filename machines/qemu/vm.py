@@ -24,7 +24,7 @@ from boxwood.machines.cache.workspace import Workspace, make_open_dir
 from boxwood.machines.guest_machine import GuestMachine
 from boxwood.machines.images import disks, initramfs
 from boxwood.machines.images.disks import Disk
-from boxwood.machines.qemu import accelerator, cpu, hypervisor
+from boxwood.machines.qemu import accelerator, cpu, hypervisor, memory
 from boxwood.machines.qemu.domain import Domain
 from boxwood.machines.qemu.keeper import Keeper, hand_to_qemu
 from boxwood.machines.qemu.keeper_frames import Capture, Create, Freeze, Thaw
@@ -171,7 +171,7 @@ class VmFactory:
         with (kernel / "vmlinuz").open("rb") as whole:
             (template.folder / "kernel-header").write_bytes(whole.read(_KERNEL_HEADER_BYTES))
         _make_empty_files(template, "ram", "changes", "state")
-        name_base(template.folder)
+        name_base(template.folder, memory.BOOTED)
         try:
             machine = self._start(template, "template")
         except StartFailed as error:

@@ -18,14 +18,14 @@ from boxwood.actors.snapshot import Snapshot
 from boxwood.machines.cache.free_space import check_room
 from boxwood.machines.images.interpreter import Python
 from boxwood.machines.qemu import memory
-from boxwood.machines.snapshots.pages import Baseline, Damaged, Pages, Tree
+from boxwood.machines.snapshots.pages import LARGE_PAGE_BYTES, Baseline, Damaged, Pages, Tree
 from boxwood.transport.levels import FIRST_LEVEL
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 #: Among a snapshot's files, the disk under its overlay.
 BASE_DISK = "disk.raw"
-#: Among them too, the base of its memory. An older snapshot has none.
-BASE_MEMORY = "base-ram"
+#: Among them too, the base of its memory, and its changes. In format 1 the base was all.
+BASE_MEMORY, CHANGES = "ram", "changes"
 
 _SCHEMA = f"""
 PRAGMA page_size = 16384;
@@ -61,11 +61,6 @@ class Record(msgspec.Struct, frozen=True, kw_only=True):
     losses: int = 0
     files: dict[str, Tree] = {}
 
-    @property
-    def trees(self) -> dict[str, Tree]:
-        """Its files. The memory of an older snapshot is its own base."""
-        return {BASE_MEMORY: self.files["ram"]} | self.files
-
     def as_snapshot(self, snapshot_id: str) -> Snapshot:
         return Snapshot(snapshot_id, self.box, self.created, describe(self.hardware.image), self.hardware.memory_mib)
 
@@ -92,32 +87,34 @@ class Database:
         with self._opened(f"the snapshot {snapshot_id} cannot be read", lock=False) as database:
             return self._record(database, snapshot_id)
 
-    def save(
-        self, record: Record, files: Mapping[str, Path], like: Mapping[str, Baseline], changes: Path | None = None
-    ) -> str:
-        """With `changes`, the file `ram` is `BASE_MEMORY` with those."""
+    def save(self, record: Record, files: Mapping[str, Path], like: Mapping[str, Baseline]) -> str:
         with self._opened(f"the snapshot of {record.box} cannot be stored", create=True) as database, database:
-            pages = self._pages(database)
-            try:
-                trees = _put(database, pages, record, files, like, changes)
-            except Damaged:  # Now that it is known, nothing is taken on trust.
-                trees = _put(database, pages, record, files, like, changes)
-            encoded = msgspec.json.encode(msgspec.structs.replace(record, files=trees, losses=pages.losses))
+            pages, trees = self._pages(database), dict[str, Tree]()
+            database.execute("BEGIN")
+            # The records and pages of format 1 are valid as they are.
+            database.execute(f"PRAGMA user_version = {FORMAT_VERSION}")
+            losses = pages.losses
+            for name, path in files.items():
+                if stored := _already_stored(database, record, name, losses):
+                    trees[name] = stored
+                elif name == CHANGES:
+                    trees[name] = pages.put_changes(files[BASE_MEMORY].stat().st_size, memory.read_changes(path))
+                else:
+                    trees[name] = pages.put(path, like.get(name), _page_bytes(record, name))
+            encoded = msgspec.json.encode(msgspec.structs.replace(record, files=trees, losses=losses))
             database.execute("INSERT INTO snapshots VALUES (?, ?)", (_id(encoded), encoded))
         return _id(encoded)
 
-    def extract(
-        self, snapshot_id: str, files: Mapping[str, Path], like: Mapping[str, Baseline], changes: Path | None = None
-    ) -> None:
-        """`changes` gets the pages in which the file `ram` differs from `BASE_MEMORY`."""
+    def extract(self, snapshot_id: str, files: Mapping[str, Path], like: Mapping[str, Baseline]) -> None:
         with self._opened(f"the snapshot {snapshot_id} cannot be read") as database:
-            trees, pages = self._record(database, snapshot_id).trees, self._pages(database)
+            trees, pages = self._record(database, snapshot_id).files, self._pages(database)
             database.executescript(f"PRAGMA mmap_size = {1 << 40}; BEGIN;")  # Both spare system calls.
             try:
                 for name, path in files.items():
-                    pages.get(trees[name], path, like.get(name))
-                if changes:
-                    memory.write_changes(changes, pages.get_changes(trees[BASE_MEMORY], trees["ram"]))
+                    if name == CHANGES:
+                        memory.write_changes(path, pages.get_changes(trees[name]) if name in trees else {})
+                    else:
+                        pages.get(trees[name], path, like.get(name))
             except Damaged as damage:
                 database.commit()
                 raise SnapshotFailed(f"the snapshot {snapshot_id} in {self._path} is damaged: {damage}") from None
@@ -161,9 +158,10 @@ class Database:
                 self.state_dir.mkdir(mode=0o700, parents=True, exist_ok=True)
                 self._path.touch(mode=0o600)
             exists = self._path.exists()
+            target = self._path if exists else ":memory:"
             with (
                 filelock.FileLock(self._path.with_suffix(".lock")) if lock and exists else nullcontext(),
-                closing(sqlite3.connect(self._path if exists else ":memory:", timeout=_BUSY_SECONDS)) as database,
+                closing(sqlite3.connect(target, timeout=_BUSY_SECONDS, check_same_thread=False)) as database,
             ):
                 version = database.execute("PRAGMA user_version").fetchone()[0]
                 if version > FORMAT_VERSION:
@@ -203,30 +201,22 @@ def _delete_in_steps(database: sqlite3.Connection, snapshot_ids: Sequence[str], 
             snapshot_ids, size = (), min(_DELETIONS_PER_COMMIT, size + 1 + size // 4)
 
 
-def _put(
-    database: sqlite3.Connection,
-    pages: Pages,
-    record: Record,
-    files: Mapping[str, Path],
-    like: Mapping[str, Baseline],
-    changes: Path | None,
-) -> dict[str, Tree]:
-    trees = {}
-    for name, field in ((BASE_DISK, "disk_id"), (BASE_MEMORY, "base_id")):
-        if name in files and (other := _newest_alike(database, record, field)) and other.losses == pages.losses:
-            trees[name] = other.files[name]
-    trees |= {name: pages.put(path, like.get(name)) for name, path in files.items() if name not in trees}
-    if changes:
-        trees["ram"] = pages.put_changes(trees[BASE_MEMORY], memory.read_changes(changes))
-    return trees
-
-
-def _newest_alike(database: sqlite3.Connection, record: Record, field: str) -> Record | None:
-    value = getattr(record, field)
+def _already_stored(database: sqlite3.Connection, record: Record, name: str, losses: int) -> Tree | None:
+    """The base disk or the base memory of the newest snapshot that has the same one, unless it may have lost pages."""
+    field = {BASE_DISK: "disk_id", BASE_MEMORY: "base_id"}.get(name)
+    if not (field and (value := getattr(record, field))):
+        return None
     query = "SELECT id, record FROM snapshots WHERE instr(record, ?) ORDER BY rowid DESC"
     with closing(database.execute(query, (msgspec.json.encode(value),))) as rows:
         others = (_decode(snapshot_id, encoded, Record) for snapshot_id, encoded in rows)
-        return next((other for other in others if other and other.files and getattr(other, field) == value), None)
+        other = next((other for other in others if other and getattr(other, field) == value), None)
+    return other.files.get(name) if other and other.losses == losses else None
+
+
+def _page_bytes(record: Record, name: str) -> int:
+    """A base that a box's work has made is much like the one before it. A disk, or a base from a boot, is like none."""
+    is_unique = name == BASE_DISK or (name == BASE_MEMORY and (record.base_id or "").startswith(memory.BOOTED))
+    return LARGE_PAGE_BYTES if is_unique else memory.PAGE_BYTES
 
 
 def _records(database: sqlite3.Connection, kind: type[T]) -> dict[str, T | None]:

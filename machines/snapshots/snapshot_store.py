@@ -19,18 +19,9 @@ from boxwood.machines.cache.workspace import Workspace
 from boxwood.machines.images.disks import Disk
 from boxwood.machines.qemu import cpu, hypervisor
 from boxwood.machines.qemu.keeper import hand_to_qemu
-from boxwood.machines.qemu.template import (
-    BASE_FILES,
-    FILES,
-    OTHER_FILES,
-    Platform,
-    Template,
-    base_name,
-    link,
-    name_base,
-)
+from boxwood.machines.qemu.template import BASE_ID, FILES, OTHER_FILES, Platform, Template, base_name, link
 from boxwood.machines.qemu.vm import VmFactory
-from boxwood.machines.snapshots.database import BASE_DISK, BASE_MEMORY, Database, Record
+from boxwood.machines.snapshots.database import BASE_DISK, BASE_MEMORY, CHANGES, Database, Record
 from boxwood.machines.snapshots.database_process import DatabaseProcess
 from boxwood.machines.snapshots.pages import Baseline
 from boxwood.transport.levels import LEVEL
@@ -70,7 +61,7 @@ class SnapshotStore:
         )
         files = {BASE_DISK: template.disk.path} | _stored_files(template.folder)
         latest = self._latest  # Held, so that its files stay.
-        snapshot_id = self._process.run(self._store.save, record, files, _like(latest), template.folder / "changes")
+        snapshot_id = self._process.run(self._store.save, record, files, _like(latest))
         self._latest = (self._store.record(snapshot_id), template)
         self._templates[snapshot_id] = template
         return record.as_snapshot(snapshot_id)
@@ -109,15 +100,14 @@ class SnapshotStore:
 
     def _extract(self, snapshot_id: str, record: Record, disk: Disk) -> Template:
         """A base that is already unpacked is shared, so that only the changes are read."""
-        check_room(self._workspace.path, sum(record.files[name].size for name in ("ram", *OTHER_FILES)))
+        check_room(self._workspace.path, sum(record.files[name].size for name in (BASE_MEMORY, *OTHER_FILES)))
         template = Template.temporary(self._workspace, record.hardware, disk, suspended=True, level=record.level)
         folder, latest, base = template.folder, self._latest, record.base_id or snapshot_id
         files = _stored_files(folder)
         if self._link_base(base, folder):
             del files[BASE_MEMORY]
-        else:
-            name_base(folder, base)
-        self._process.run(self._store.extract, snapshot_id, files, _like(latest), folder / "changes")
+        (folder / BASE_ID).write_text(base)
+        self._process.run(self._store.extract, snapshot_id, files, _like(latest))
         for name in FILES:
             hand_to_qemu(folder / name)
         return template
@@ -126,14 +116,14 @@ class SnapshotStore:
         for folder in self._folders_with_bases():
             with suppress(FileNotFoundError):  # It may go at any time.
                 if base_name(folder) == name:
-                    link(BASE_FILES, folder, target)
+                    link((BASE_MEMORY,), folder, target)
                     return True
         return False
 
     def _folders_with_bases(self) -> Iterator[Path]:
         if latest := self._latest:
             yield latest[1].folder
-        yield from (file.parent for file in self._workspace.base.glob("templates/*/ram-id"))
+        yield from (file.parent for file in self._workspace.base.glob(f"templates/*/{BASE_ID}"))
         yield from (template.folder for template in list(self._templates.values()))
 
     def _cached(self, snapshot_id: str, record: Record, disk: Disk) -> Path:
@@ -185,11 +175,9 @@ def needs_trial(record: Record, platform: Platform) -> bool:
 
 
 def _stored_files(folder: Path) -> dict[str, Path]:
-    return {BASE_MEMORY: folder / "ram"} | {name: folder / name for name in OTHER_FILES}
+    return {name: folder / name for name in (BASE_MEMORY, CHANGES, *OTHER_FILES)}
 
 
 def _like(latest: tuple[Record, Template] | None) -> dict[str, Baseline]:
-    if latest is None:
-        return {}
-    trees = latest[0].trees
-    return {name: (trees[name], path) for name, path in _stored_files(latest[1].folder).items()}
+    names = (BASE_MEMORY, *OTHER_FILES)
+    return {name: (latest[0].files[name], latest[1].folder / name) for name in names} if latest else {}

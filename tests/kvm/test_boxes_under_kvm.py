@@ -14,12 +14,14 @@ import pytest
 import boxwood
 from boxwood import ActorCrashed, Child, Machine, Mount, Network, Supervisor
 from boxwood.machines.cache import home
-from boxwood.machines.qemu import accelerator, cpu
+from boxwood.machines.qemu import accelerator, cpu, memory
+from boxwood.machines.snapshots.database import Database
 from boxwood.testing import restart_of
 
 from support import released, stored_app
 from support.programs import BOXWOOD, run, write
 from support.puppets import BoxPuppet
+from support.scribbler import Scribbler, checked, copy_in_every_way
 from support.servers import serving
 
 pytestmark = [pytest.mark.kvm, pytest.mark.timeout(900)]
@@ -123,6 +125,16 @@ def test_a_restore_brings_back_memory_processes_and_files(host, box):
     assert box.restore(snapshot)
     assert (under_kvm(box).ask(COUNT), stored_app.tally(box), box.ask(IS_CLEAN)) == (count + 1, 1, True)
     assert abs(box.ask("time.time()") - time.time()) < 1
+
+
+@pytest.mark.parametrize("grow_mib", [0, pytest.param(50, marks=slow)])
+def test_memory_reads_back_as_it_was_written_under_load(host, grow_mib):
+    root = host.system.supervisor("root")
+    box = under_kvm(root.start_child(Child("scribbler", Scribbler, restart="temporary")))
+    checked(box, grow_mib)
+    (base,) = {Database(host.state).record(each.id).base_id for each in copy_in_every_way(box)}
+    assert base.startswith(memory.BOOTED) == (not grow_mib)
+    root.stop_child("scribbler")
 
 
 @slow

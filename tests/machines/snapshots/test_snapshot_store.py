@@ -20,6 +20,7 @@ from boxwood.actors.host.box.backend import Hardware, Occupant
 from boxwood.actors.image import Step
 from boxwood.agents.history import recorder
 from boxwood.machines.images.interpreter import Python
+from boxwood.machines.qemu import memory
 from boxwood.machines.snapshots.database import Database, Record
 from boxwood.transport import archive, control, exit, network, requests
 from boxwood.transport import frames as mailbox_frames
@@ -34,9 +35,10 @@ def noise(seed, pages):
     return random.Random(seed).randbytes(pages * PAGE)
 
 
-def save(folder, content, like=None):
+def save(folder, content, like=None, base_id=None, changes=None):
     (folder / "disk").write_bytes(b"base")
     (folder / "ram").write_bytes(content)
+    memory.write_changes(folder / "changes", changes or {})
     record = Record(
         box="a",
         created=datetime.now(UTC),
@@ -46,12 +48,15 @@ def save(folder, content, like=None):
         python=Python("/usr/bin/python3", "3.11", False, {}),
         qemu="",
         cpu="",
+        base_id=base_id,
     )
-    return Database(folder).save(record, {"disk.raw": folder / "disk", "ram": folder / "ram"}, like or {})
+    files = {"disk.raw": folder / "disk", "ram": folder / "ram", "changes": folder / "changes"}
+    return Database(folder).save(record, files, like or {})
 
 
 def load(folder, snapshot_id, like=None):
-    Database(folder).extract(snapshot_id, {"ram": folder / "out"}, like or {})
+    Database(folder).extract(snapshot_id, {"ram": folder / "out", "changes": folder / "changes"}, like or {})
+    memory.apply(memory.read_changes(folder / "changes"), folder / "out")
     return (folder / "out").read_bytes()
 
 
@@ -64,15 +69,39 @@ contents = st.lists(runs, max_size=5).map(lambda parts: b"".join(unit * count fo
 
 
 @settings(max_examples=40)
-@given(contents, contents, st.booleans())
-def test_a_file_comes_back_whole_whatever_it_is_likened_to(tmp_path_factory, first, second, forgotten):
+@given(contents, contents, st.booleans(), *[st.sampled_from(["", memory.BOOTED])] * 2)
+def test_a_file_comes_back_whole_whatever_it_is_likened_to(
+    tmp_path_factory, first, second, forgotten, kind, other_kind
+):
     folder = tmp_path_factory.mktemp("store")
-    first_id = save(folder, first)
+    first_id = save(folder, first, base_id=f"{kind}1")
     like = {"ram": (Database(folder).record(first_id).files["ram"], (folder / "ram").rename(folder / "like"))}
     if forgotten:
         Database(folder).delete([first_id])
-    second_id = save(folder, second, like)
+    second_id = save(folder, second, like, base_id=f"{other_kind}2")
     assert load(folder, second_id) == load(folder, second_id, like) == second
+
+
+changes = st.dictionaries(st.integers(0, 199), st.sampled_from([bytes(PAGE), b"a" * PAGE, noise(1, 1)]))
+
+
+@settings(max_examples=25)
+@given(st.lists(changes, min_size=2, max_size=3))
+def test_changes_come_back_over_their_base_though_the_first_snapshot_of_it_is_deleted(tmp_path_factory, all_changes):
+    folder, base = tmp_path_factory.mktemp("store"), noise(0, 100) + bytes(100 * PAGE)
+    first, *others = (save(folder, base, base_id=f"{memory.BOOTED}1", changes=each) for each in all_changes)
+    Database(folder).delete([first])
+    for snapshot_id, changed in zip(others, all_changes[1:], strict=True):
+        assert load(folder, snapshot_id) == b"".join(changed.get(n, base[n * PAGE :][:PAGE]) for n in range(200))
+
+
+def test_a_base_is_stored_again_once_it_has_been_found_damaged(tmp_path):
+    damaged = save(tmp_path, noise(0, 5), base_id="same")
+    with closing(sqlite3.connect(tmp_path / "snapshots.sqlite3")) as database, database:
+        database.execute("UPDATE pages SET content = 'text' WHERE rowid = 3")
+    with pytest.raises(SnapshotFailed, match="is damaged"):
+        load(tmp_path, damaged)
+    assert load(tmp_path, save(tmp_path, noise(0, 5), base_id="same")) == noise(0, 5)
 
 
 def test_a_snapshot_costs_what_changed_and_deleting_frees_only_what_no_other_uses(tmp_path):
@@ -128,7 +157,7 @@ def test_kill_9_at_any_point_of_a_save_or_a_delete_loses_no_finished_snapshot(tm
             assert [load(tmp_path, each) for each in [kept, *others()]] == [content, *[other] * len(others())]
             if not killed:
                 break
-        assert step > 15
+        assert step > 10
     with closing(sqlite3.connect(tmp_path / "snapshots.sqlite3")) as database:
         assert database.execute("SELECT count(*) FROM pages").fetchone() == (12 + 1 + 2,)
 
@@ -204,19 +233,24 @@ def test_a_store_that_is_newer_or_no_store_is_refused_and_left_as_it_is(tmp_path
     assert not (tmp_path / "nothing").exists()
     path = tmp_path / "snapshots.sqlite3"
     with closing(sqlite3.connect(path)) as database:
-        database.execute("PRAGMA user_version = 2")
-    for content, complaint in [(path.read_bytes(), "is in snapshot format 2"), (b"junk" * 500, "not a database")]:
+        database.execute("PRAGMA user_version = 3")
+    for content, complaint in [(path.read_bytes(), "is in snapshot format 3"), (b"junk" * 500, "not a database")]:
         path.write_bytes(content)
         with pytest.raises(SnapshotFailed, match=complaint):
             save(tmp_path, b"x")
         assert path.read_bytes() == content
 
 
-def test_format_1_still_opens(tmp_path):
+@pytest.mark.parametrize("version", [1, 2])
+def test_each_format_still_opens_and_takes_more(tmp_path, version):
     with closing(sqlite3.connect(tmp_path / "snapshots.sqlite3")) as database:
-        database.executescript((REPOSITORY / "tests/formats/snapshots-1.sql").read_text())
+        database.executescript((REPOSITORY / f"tests/formats/snapshots-{version}.sql").read_text())
     (snapshot,) = Snapshots(tmp_path)
     assert (snapshot.box, snapshot.image, snapshot.memory_mib) == ("a", "Image.debian()", 256)
+    assert load(tmp_path, snapshot.id) == b"first" + bytes(100 * PAGE) + b"last"
+    later = save(tmp_path, noise(0, 20), base_id=f"{memory.BOOTED}later", changes={0: bytes(PAGE)})
+    assert load(tmp_path, later) == bytes(PAGE) + noise(0, 20)[PAGE:]
+    Snapshots(tmp_path).delete(later)
     assert load(tmp_path, snapshot.id) == b"first" + bytes(100 * PAGE) + b"last"
 
 

@@ -291,8 +291,8 @@ def test_when_qemu_has_changed_memory_is_tried_and_the_files_come_back_in_any_ca
         b = system.ref("b")
         real_run = DatabaseProcess.run
 
-        def run_with_state_from_another_version(database_process, work, snapshot_id, files, *more):
-            real_run(database_process, work, snapshot_id, files, *more)
+        def run_with_state_from_another_version(database_process, work, snapshot_id, files, like):
+            real_run(database_process, work, snapshot_id, files, like)
             files["state"].write_bytes(files["state"].read_bytes().replace(b"microvm", b"unknown"))
 
         with monkeypatch.context() as patch, caplog.at_level(logging.WARNING, "boxwood"):
