@@ -36,6 +36,7 @@ ln -s fd/2 /dev/stderr
 mount --rbind /dev /root/dev
 ip link set lo up
 hostname localhost
+echo 1 >/root/proc/sys/kernel/yama/ptrace_scope  # As on Ubuntu, a process may read only its descendants' memory.
 
 # KVM as a distribution sets it up, and an ordinary user who may use it and can reach the caller's Python.
 chroot /root /bin/sh -ec '

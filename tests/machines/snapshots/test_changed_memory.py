@@ -46,10 +46,10 @@ def test_another_program_wakes_them_and_unpacks_no_base_that_the_cache_has(store
     state, small, large = stored
     Snapshots(state).delete(small[0], large[0])
     with started(state, small[2]) as system:
-        box, cache = system.ref("a"), system._runtime.cell_factory.backend.workspace.base
+        box, workspace = system.ref("a"), system._runtime.cell_factory.backend.workspace
         checked(box)
-        (base,) = [each for each in cache.glob("templates/*/ram-id") if each.read_text() == base_of(state, small[2])]
-        assert base.with_name("ram").stat().st_nlink > 1
+        (unpacked,) = workspace.path.glob("template-*/ram")
+        assert any(unpacked.samefile(each) for each in workspace.base.glob("templates/*/ram"))
         assert box.restore(large[2])
         checked(box)
 
