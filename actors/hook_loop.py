@@ -2,7 +2,7 @@
 
 import asyncio
 import threading
-from collections.abc import Awaitable, Callable, Coroutine
+from collections.abc import Awaitable, Callable, Coroutine, Iterable
 from contextlib import suppress
 from types import CoroutineType
 from typing import Any, TypeVar
@@ -50,11 +50,12 @@ class HookLoop:
         finally:
             _current.in_hook = False
 
-    def begin(self, hook: Coroutine[Any, Any, None]) -> None:
-        """Run an `async` hook up to its first wait. It goes on beside any others, in `idle`."""
-        loop = self._loop()
-        _current.hook_tasks.add(task := loop.create_task(hook))
-        task.add_done_callback(_current.hook_tasks.discard)
+    def begin(self, hooks: Iterable[Coroutine[Any, Any, None]]) -> None:
+        """Run each `async` hook in turn up to its first wait. They go on beside any others, in `idle`."""
+        loop, tasks = self._loop(), _current.hook_tasks
+        for hook in hooks:
+            tasks.add(task := loop.create_task(hook))
+            task.add_done_callback(tasks.discard)
         loop.call_soon(loop.stop)
         loop.run_forever()
 

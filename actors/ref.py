@@ -3,9 +3,10 @@
 from __future__ import annotations
 
 import asyncio
+import functools
 import itertools
 import queue
-from collections.abc import AsyncIterable, AsyncIterator, Iterable, Iterator
+from collections.abc import AsyncIterable, AsyncIterator, Callable, Iterable, Iterator
 from concurrent.futures import Future
 from typing import Any, TypeVar, cast, overload
 
@@ -78,12 +79,7 @@ class Ref:
         The future's callbacks run on Boxwood's threads, so they must not block. Its `cancel()` gives True only
         if the message was still in the mailbox, and so will not be handled.
         """
-        decoder = decoder_for(reply)
-        return replies.submit(
-            self._context,
-            lambda: self._ask(message, timeout, False, key),
-            lambda data: decode(decoder, data, "the reply"),
-        )
+        return replies.submit(self._context, lambda: self._ask(message, timeout, False, key), _reader_of(reply))
 
     @overload
     def stream(self, message: object, *, timeout: float | None = ..., reply: type[T]) -> Stream[T]: ...
@@ -236,6 +232,12 @@ class AsyncRef:
 
     async def stop(self) -> None:
         await asyncio.wrap_future(self._ref._context.end(self._ref.name, kill=False))
+
+
+@functools.lru_cache(maxsize=1024)
+def _reader_of(reply: Any) -> Callable[[bytes], Any]:
+    decoder = decoder_for(reply)
+    return lambda payload: decode(decoder, payload, "the reply")
 
 
 def _checked(timeout: float | None) -> float | None:

@@ -9,27 +9,37 @@ from typing import Any
 from boxwood.actors import futures
 from boxwood.actors.context import Context
 from boxwood.actors.errors import BoxwoodError
+from boxwood.actors.light_future import LightFuture
 
 
-class _Reply(Future[Any]):
-    def __init__(self, answer: Future[bytes], withdraw: Callable[[], bool], convert: Callable[[bytes], Any]) -> None:
-        super().__init__()
-        self._withdraw: Callable[[], bool] | None = withdraw
-        answer.add_done_callback(lambda done: self._follow(done, convert))
+class _Reply(LightFuture[Any]):
+    def __init__(self, answer: Future[bytes], context: Context | None, convert: Callable[[bytes], Any]) -> None:
+        """With a `context`, it can be cancelled only if that can still withdraw its message."""
+        LightFuture.__init__(self)
+        self._pending: tuple[Future[bytes], Context | None] | None = (answer, context)
+        self._convert = convert
+        answer.add_done_callback(self._follow)
 
     def cancel(self) -> bool:
-        if (withdraw := self._withdraw) and withdraw():
-            super().cancel()
+        if pending := self._pending:
+            answer, context = pending
+            if context.withdraw(answer) if context else answer.cancel():
+                super().cancel()
         return self.cancelled()
 
-    def _follow(self, answer: Future[bytes], convert: Callable[[bytes], Any]) -> None:
-        self._withdraw = None
+    def _follow(self, answer: Future[bytes]) -> None:
+        self._pending = None
         try:
-            if answer.cancelled():
-                super().cancel()
-                self.set_running_or_notify_cancel()  # Wakes `concurrent.futures.wait`.
+            try:
+                value = self._convert(answer.result())
+            except BaseException as error:
+                if answer.cancelled():
+                    super().cancel()
+                    self.set_running_or_notify_cancel()  # Wakes `concurrent.futures.wait`.
+                else:
+                    futures.fail(self, error)
             else:
-                futures.capture(self, lambda: convert(answer.result()))
+                futures.resolve(self, value)
         except (SystemExit, asyncio.CancelledError):  # It would crash whichever actor's thread this is.
             logging.getLogger("boxwood").exception("a callback of a future failed")
 
@@ -58,4 +68,4 @@ def submit(
     except BaseException:
         answer.cancel()
         raise
-    return _Reply(answer, answer.cancel if cancellable else lambda: context.withdraw(answer), convert)
+    return _Reply(answer, None if cancellable else context, convert)

@@ -1,9 +1,8 @@
 """Takes one incarnation of an actor through its hooks, the same way on the host and in a guest."""
 
-import functools
-import threading
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import AbstractContextManager, contextmanager, nullcontext
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import AbstractContextManager, nullcontext
+from functools import partial
 from types import FrameType
 from typing import Any, Protocol
 
@@ -99,22 +98,15 @@ class Runner:
         except BaseException as error:
             return crash.describe(error)
 
-    def assign(self, order: Assign, around: Around = nullcontext) -> Finished | None:
+    def assign(self, order: Assign, around: Around | None = None) -> Finished | None:
         """Like `handle`, but a concurrent handler is only begun. It runs within `around()`, wherever that is."""
+        if order.concurrent:
+            return self.begin([order], around)
         delivery, assignment = order.delivery, self.assignments.begin(order.number)
-        assignment.thread = threading.current_thread()
         try:
-            is_async = self._handlers.is_async(delivery)
-            if order.concurrent:
-                vars(self.actor).pop("sender", None)
-                if is_async:
-                    self.loop.begin(self._run_as_task(delivery, assignment, around))
-                else:
-                    self._threads.begin(functools.partial(self._run_on_thread, delivery, assignment, around))
-                return None
             self.actor.sender = getattr(delivery, "sender", None)
-            with around():
-                if is_async:
+            with (around or nullcontext)():
+                if self._handlers.is_async(delivery):
                     done = self.loop.call(self._handlers.run_async, delivery, assignment)
                 else:
                     done = self._handlers.run(delivery, self.loop, assignment)
@@ -123,10 +115,32 @@ class Runner:
         except BaseException as error:
             return crash.describe(error)
 
+    def begin(self, orders: list[Assign], around: Around | None = None) -> Finished | None:
+        """Begin concurrent handlers, in order."""
+        try:
+            vars(self.actor).pop("sender", None)
+            for are_async, alike in self._handlers.group(orders):
+                if are_async:
+                    self.loop.begin(
+                        self._run_as_task(each.delivery, self.assignments.begin(each.number), around) for each in alike
+                    )
+                    continue
+                for order in alike:
+                    if type(order.delivery) is Invoke and order.delivery.cancellable:  # The host steers no other.
+                        self.assignments.begin(order.number)
+                self._threads.begin(alike, self._run_on_thread if around is None else partial(self._run_within, around))
+        except BaseException as error:
+            return crash.describe(error)
+        return None
+
     def whereabouts(self, number: int | None, frame: FrameType | None) -> str | None:
         """Where the handler of that assignment is, or else the hook on the actor's own thread, which is at `frame`."""
-        if number is not None and (assignment := self.assignments.find(number)):
-            return assignment.whereabouts()
+        if number is not None:
+            assignment = self.assignments.find(number)
+            if thread := self._threads.running(number):
+                frame = crash.frame_of(thread)
+            if thread or assignment:
+                return crash.whereabouts(frame, assignment and assignment.awaitable)
         return crash.whereabouts(frame, self.loop.hook_task and self.loop.hook_task.get_coro())
 
     def idle(self, ready: Callable[[], object]) -> Finished | None:
@@ -150,29 +164,34 @@ class Runner:
             return Done(Refusal("Rejected", clip(str(rejection))))
         return done
 
-    async def _run_as_task(self, delivery: Delivery, assignment: Assignment, around: Around) -> None:
-        with self._beside_others(delivery, assignment, around):
-            self._conclude_beside_others(assignment, await self._handlers.run_async(delivery, assignment))
-
-    def _run_on_thread(self, delivery: Delivery, assignment: Assignment, around: Around, loop: HookLoop) -> None:
-        assignment.thread = threading.current_thread()
-        with self._beside_others(delivery, assignment, around):
-            self._conclude_beside_others(assignment, self._handlers.run(delivery, loop, assignment))
-
-    @contextmanager
-    def _beside_others(self, delivery: Delivery, assignment: Assignment, around: Around) -> Iterator[None]:
+    async def _run_as_task(self, delivery: Delivery, assignment: Assignment, around: Around | None) -> None:
         try:
             sender.current.set(getattr(delivery, "sender", None))
-            with around():
-                yield
+            with (around or nullcontext)():
+                done = await self._handlers.run_async(delivery, assignment)
+                self._conclude_beside_others(assignment.number, assignment, done)
         except BaseException as error:
             self._owner.crashed(assignment.number, crash.describe(error))
 
-    def _conclude_beside_others(self, assignment: Assignment, done: Done) -> None:
-        self.assignments.end(assignment)
+    def _run_on_thread(self, order: Assign, loop: HookLoop) -> None:
+        number, delivery = order.number, order.delivery
+        try:
+            sender.current.set(getattr(delivery, "sender", None))
+            assignment = self.assignments.find(number) if type(delivery) is Invoke else None
+            self._conclude_beside_others(number, assignment, self._handlers.run_plainly(delivery, loop, assignment))
+        except BaseException as error:
+            self._owner.crashed(number, crash.describe(error))
+
+    def _run_within(self, around: Around, order: Assign, loop: HookLoop) -> None:
+        with around():
+            self._run_on_thread(order, loop)
+
+    def _conclude_beside_others(self, number: int, assignment: Assignment | None, done: Done) -> None:
+        if assignment:
+            self.assignments.end(assignment)
         if self._binding.stop_code is not None:  # It stops once the others have returned too.
             self._binding.context.call(StopSelf())
-        self._owner.handled(assignment.number, done.outcome)
+        self._owner.handled(number, done.outcome)
 
     def _conclude(self, done: Done) -> Finished | None:
         if self._binding.stop_code is None:

@@ -5,7 +5,8 @@ The host sends `Load`, then `Start`. The guest answers `Ready` when `on_start` h
 frame. A `Call` may come at any time after `Start`, and gets one `Result`.
 
 A delivery that the host must be able to name comes inside an `Assign`: one that streams, may be cancelled, or runs
-beside others. The guest then sends an `Item` for each that it yields, and hears `Credit` and `Abandon`.
+beside others. The guest then sends an `Item` for each that it yields, and hears `Credit` and `Abandon`. Several
+that run beside each other may come in one `Batch`.
 
 Between deliveries the host may send `Hold`, to copy the machine. From `Held` until `Continue` nothing
 crosses the link. A copy gets `Resume` in place of that, and answers as it would `Start`.
@@ -85,6 +86,14 @@ class Assign(Frame):
     concurrent: bool
 
 
+class Batch(Frame):
+    """Concurrent deliveries, to be begun in this order. Each is answered as if it had come alone."""
+
+    level = 3
+
+    orders: list[Assign]
+
+
 class Credit(Frame):
     """The reader has taken so much of a stream, so as much again may be sent."""
 
@@ -133,7 +142,7 @@ class Result(Frame):
     outcome: bytes | Failure
 
 
-ToActor = Load | Start | Delivery | Assign | Credit | Abandon | Stop | Result | Hold | Continue | Resume
+ToActor = Load | Start | Delivery | Assign | Batch | Credit | Abandon | Stop | Result | Hold | Continue | Resume
 
 
 class Ready(Frame):

@@ -30,7 +30,7 @@ _SPARE_DESCRIPTORS = 8
 _POLL_SECONDS = 1.0
 _MAX_SOCKETS = 16_384
 _FIRST_PART = int(zmq.DONTWAIT | zmq.SNDMORE)
-_DONTWAIT = int(zmq.DONTWAIT)
+_DONTWAIT, _EVENTS, _POLLIN = int(zmq.DONTWAIT), int(zmq.EVENTS), int(zmq.POLLIN)
 
 F = TypeVar("F")
 
@@ -58,11 +58,15 @@ class Link(Generic[F]):
         self._corked: deque[bytes | bytearray | memoryview] | None = None
         #: While there are any, call `flush` on a timer: `POLLOUT` is always true of this kind of socket.
         self.unsent_bytes = 0
+        #: The socket has been used since it was last found empty, so its descriptor may not tell of what has arrived.
+        self.is_stirred = True
+        self._has_input = False
         with ExitStack() as unless_made:
             self.socket: zmq.Socket[bytes] = unless_made.enter_context(context.socket(zmq.STREAM))
             self.socket.linger = 0
             self.socket.rcvhwm = _QUEUED_READS
             self.socket.sndhwm = _QUEUED_WRITES
+            self._fd: int = self.socket.fileno()
             self._door = unless_made.enter_context(socket.create_server(path, family=socket.AF_UNIX))
             unless_made.pop_all()
 
@@ -118,6 +122,7 @@ class Link(Generic[F]):
 
     def flush(self) -> None:
         while self._unsent:
+            self.is_stirred = True
             try:
                 self.socket.send(self._peer, _FIRST_PART)
             except zmq.Again:
@@ -129,7 +134,13 @@ class Link(Generic[F]):
                 self.unsent_bytes = 0
                 return
             self.unsent_bytes -= len(self._unsent[0])
-            self.socket.send(self._unsent.popleft(), _DONTWAIT, copy=False)
+            piece = self._unsent.popleft()
+            self.socket.send(piece, _DONTWAIT, len(piece) < _PIECE_BYTES)
+
+    def has_input(self) -> bool:
+        """Once this gives False, the descriptor becomes readable when more arrives, unless the link `is_stirred`."""
+        self.is_stirred = self._has_input = self._has_input or bool(self.socket.get(_EVENTS) & _POLLIN)  # type: ignore[operator]
+        return self._has_input
 
     def receive(self) -> Iterator[F]:
         """The frames that have arrived, in a bounded amount of work. Raises `ProtocolError`."""
@@ -137,11 +148,10 @@ class Link(Generic[F]):
         if unpacker.buffer:  # What was left when the caller last stopped early.
             yield from iter(unpacker.pop, None)
         for _ in range(_QUEUED_READS):
-            try:
-                peer = self.socket.recv(_DONTWAIT)
-            except zmq.Again:
+            if not (self._has_input or self.has_input()):
                 return
-            data = self.socket.recv()
+            self._has_input = False
+            peer, data = self.socket.recv(_DONTWAIT), self.socket.recv()
             if peer != self._peer:
                 continue
             if not data:
@@ -165,7 +175,7 @@ class Link(Generic[F]):
 
     def fileno(self) -> int:
         """Edge-triggered: after it fires, and after `write` or `flush`, `read` until nothing is left."""
-        return self.socket.fileno()
+        return self._fd
 
     def wait(self, timeout: float) -> list[F]:
         """The next frames; none if the peer goes or the time passes first."""

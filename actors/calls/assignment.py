@@ -6,7 +6,6 @@ from collections.abc import Awaitable, Callable
 from contextlib import suppress
 from typing import Any, TypeVar
 
-from boxwood.actors import crash
 from boxwood.transport.frames import Abandon, Credit
 from boxwood.transport.limits import STREAM_WINDOW_BYTES, STREAM_WINDOW_ITEMS
 
@@ -16,32 +15,33 @@ T = TypeVar("T")
 class Assignment:
     """`steer` is for any thread. The rest is for the thread or the task that runs the handler."""
 
+    abandoned = False
+    #: The coroutine or generator of its handler, if that is `async`.
+    awaitable: Any = None
+    # Each pair has one writer, so sending an item takes no lock.
+    _sent_items = _sent_bytes = 0
+    _read_items = _read_bytes = 0
+    # Wakes a generator that waits for its reader.
+    _wake: Callable[[], object] | None = None
+    _cancellable: asyncio.Task[Any] | None = None
+
     def __init__(self, number: int, send_item: Callable[[int, bytes], None]) -> None:
         self.number = number
-        self.abandoned = False
-        #: Where its handler runs: the thread, and the coroutine or generator if that is `async`.
-        self.thread: threading.Thread | None = None
-        self.awaitable: Any = None
         self._send_item = send_item
-        self._changed = threading.Condition(threading.Lock())
-        # Each pair has one writer, so sending an item takes no lock.
-        self._sent_items = self._sent_bytes = 0
-        self._read_items = self._read_bytes = 0
-        self._waiter: asyncio.Future[None] | None = None
-        self._cancellable: asyncio.Task[Any] | None = None
+        self._lock = threading.Lock()
 
     def steer(self, frame: Credit | Abandon) -> None:
-        with self._changed:
+        with self._lock:
             if isinstance(frame, Credit):
                 self._read_items += frame.items
                 self._read_bytes += frame.bytes
             elif not self.abandoned:
                 self.abandoned = True
-                if self._cancellable:
-                    _call_soon(self._cancellable, self._cancel)
-            self._changed.notify()
-            if waiter := self._waiter:
-                _call_soon(waiter, lambda: None if waiter.done() else waiter.set_result(None))
+                if task := self._cancellable:
+                    _call_soon(task.get_loop(), self._cancel)
+            if wake := self._wake:
+                self._wake = None
+                wake()
 
     def send(self, item: bytes) -> None:
         self._sent_items += 1
@@ -57,24 +57,23 @@ class Assignment:
         return full and not self.abandoned
 
     def wait(self) -> None:
-        with self._changed:
-            self._changed.wait_for(lambda: not self.must_wait())
+        steered = threading.Semaphore(0)
+        while self._will_wake(steered.release):
+            steered.acquire()
 
     async def wait_async(self) -> None:
-        while True:
-            with self._changed:
-                self._waiter = waiter = asyncio.get_running_loop().create_future() if self.must_wait() else None
-            if waiter is None:
-                return
-            await waiter
+        steered, loop = asyncio.Event(), asyncio.get_running_loop()
+        while self._will_wake(lambda: _call_soon(loop, steered.set)):
+            await steered.wait()
+            steered.clear()
 
     async def cancellably(self, work: Awaitable[T], if_cancelled: T) -> T:
         """Await `work`, and cancel it if the caller gives up. Any other cancellation is passed on."""
-        with self._changed:
+        with self._lock:
             self._cancellable = task = asyncio.current_task()
             assert task is not None
             if self.abandoned:
-                _call_soon(task, self._cancel)
+                _call_soon(task.get_loop(), self._cancel)
         try:
             return await work
         except asyncio.CancelledError:
@@ -89,8 +88,11 @@ class Assignment:
         """Its generator is about to be closed. A cancellation that is still on its way would cut its cleanup short."""
         self._cancellable = None
 
-    def whereabouts(self) -> str | None:
-        return crash.whereabouts(crash.frame_of(self.thread) if self.thread else None, self.awaitable)
+    def _will_wake(self, wake: Callable[[], object]) -> bool:
+        """False if it need not wait. Otherwise the next `steer` calls `wake`."""
+        with self._lock:
+            self._wake = wake if self.must_wait() else None
+            return self._wake is not None
 
     def _cancel(self) -> None:
         if self._cancellable:
@@ -131,6 +133,6 @@ class Assignments:
         return self._by_number.get(number) or self._by_number.setdefault(number, Assignment(number, self._send_item))
 
 
-def _call_soon(on_loop_of: asyncio.Future[Any], action: Callable[[], object]) -> None:
+def _call_soon(loop: asyncio.AbstractEventLoop, action: Callable[[], object]) -> None:
     with suppress(RuntimeError):  # The actor has ended, and its loop is closed.
-        on_loop_of.get_loop().call_soon_threadsafe(action)
+        loop.call_soon_threadsafe(action)

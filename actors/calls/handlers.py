@@ -13,12 +13,13 @@ from boxwood.actors.errors import BadMessage, Rejected
 from boxwood.actors.hook_loop import HookLoop
 from boxwood.actors.message import decode, encode
 from boxwood.actors.signatures import parameter_decoder
-from boxwood.transport.frames import Deliver, Delivery, Done, Down, Invoke, Published, Refusal, Wants
+from boxwood.transport.frames import Assign, Deliver, Delivery, Done, Down, Invoke, Published, Refusal, Wants
 from boxwood.transport.text import clip
 
 NO_REPLY = Done()
 
 _CANCELLED = Done(Refusal("Rejected", "its caller cancelled it"))
+_HOOKS = {Deliver: "on_receive", Invoke: "on_receive", Published: "on_event", Down: "on_down"}
 _GENERATORS = (GeneratorType, AsyncGeneratorType)
 
 
@@ -26,6 +27,8 @@ class Handlers:
     """What a handler raises is passed on, as a crash, unless it is `Rejected` or its method `raises` it."""
 
     actor: Any
+    _last_hook: object = None
+    _last_is_async = False
 
     def __init__(self, cls: Any, *, consume: bool) -> None:
         """With `consume`, each delivery loses its payload once that is decoded, to leave room for the handler."""
@@ -38,19 +41,38 @@ class Handlers:
         }
 
     def is_async(self, delivery: Delivery) -> bool:
-        if isinstance(delivery, Invoke) and delivery.method is not None:
+        if type(delivery) is Invoke and delivery.method is not None:
             return delivery.method in self._methods and self._methods[delivery.method].is_async
-        hook = {Published: "on_event", Down: "on_down"}.get(type(delivery), "on_receive")
-        return is_async(getattr(self.actor, hook))
+        hook = getattr(self.actor, _HOOKS[type(delivery)])
+        if hook != self._last_hook:  # An actor may replace its hooks, and to inspect one is slow.
+            self._last_hook, self._last_is_async = hook, is_async(hook)
+        return self._last_is_async
 
-    def run_plainly(self, delivery: Deliver | Invoke, loop: HookLoop) -> Done:
+    def group(self, orders: list[Assign]) -> list[tuple[bool, list[Assign]]]:
+        """Splits them where the handlers change between plain and `async`. Each part comes with True if `async`."""
+        parts: list[tuple[bool, list[Assign]]] = []
+        last_handler: object = None
+        for order in orders:
+            delivery = order.delivery
+            if (handler := (type(delivery) is Invoke and delivery.method) or type(delivery)) != last_handler:
+                last_handler, are_async = handler, self.is_async(delivery)
+                if not parts or parts[-1][0] != are_async:
+                    parts.append((are_async, []))
+            parts[-1][1].append(order)
+        return parts
+
+    def run_plainly(self, delivery: Delivery, loop: HookLoop, assignment: Assignment | None = None) -> Done:
         """A short cut through `run` for most messages. Under emulation it saves an eighth of an ask's time."""
-        if isinstance(delivery, Deliver):
+        if type(delivery) is Deliver:
             method, hook, replies = None, self.actor.on_receive, delivery.wants_reply
-        elif (method := self._plain_methods.get(delivery.method)) and delivery.wants == "reply":
+        elif (
+            type(delivery) is Invoke
+            and (method := self._plain_methods.get(delivery.method))
+            and delivery.wants == "reply"
+        ):
             hook, replies = method.function, True
         else:
-            return self.run(delivery, loop)
+            return self.run(delivery, loop, assignment)
         try:
             if method:
                 args = (self.actor, *method.decode_in_order(delivery.payload))
@@ -64,7 +86,7 @@ class Handlers:
             result = loop.call(hook, *args)
             del args
             if type(result) in _GENERATORS:
-                return self._drain(result, loop, Items("reply" if replies else "nothing", None))
+                return self._drain(result, loop, Items("reply" if replies else "nothing", assignment))
         except Exception as error:
             return _refusal(error, method)
         return self._reply(result) if replies else NO_REPLY

@@ -44,7 +44,6 @@ class ScriptedLink:
     peer_gone = False
 
     def __init__(self):
-        self.socket = self
         self.arrived = deque()
         self.sent = []
         self.answers_pings = True

@@ -1,8 +1,10 @@
 """Actors with exposed methods, in both an `Actor` and a `Box` version."""
 
 import asyncio
+import ctypes
 import dataclasses
 import itertools
+import os
 import threading
 import time
 from collections.abc import AsyncIterator, Iterator
@@ -137,6 +139,23 @@ class Service:
         self.log.append(str(name))
         await self.barriers.setdefault("tasks", asyncio.Barrier(parties)).wait()
         return name, self.sender
+
+    @exposed
+    def spin(self, name: int, seconds: float) -> None:
+        self.log.append(str(name))
+        until = time.monotonic() + seconds
+        while time.monotonic() < until:
+            pass
+
+    @exposed
+    def keep_the_interpreter(self) -> None:
+        ctypes.PyDLL(None).sleep(1000)
+
+    @exposed
+    def fork_and_exit(self) -> None:
+        if not (child := os.fork()):
+            ctypes.CDLL(None).exit(0)  # It flushes the C library's files.
+        os.waitpid(child, 0)
 
     @exposed
     def crash(self) -> None:

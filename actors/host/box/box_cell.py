@@ -41,6 +41,7 @@ from boxwood.transport.exit import Exit
 from boxwood.transport.frames import (
     Abandon,
     Assign,
+    Batch,
     Blame,
     Call,
     Credit,
@@ -62,6 +63,8 @@ from boxwood.transport.levels import LEVEL
 
 # How long an overdue guest has to say where its hook is.
 _LOCATE_SECONDS = 1.5
+# Of payloads. A larger message goes alone.
+_MAX_BATCH_BYTES = 64 * 1024
 _IMPORT_ERRORS = ("ImportError", "ModuleNotFoundError", "AttributeError")
 
 
@@ -90,6 +93,9 @@ class BoxCell(Worker):
         actor_start: ActorStart,
     ) -> None:
         self._inbox = PollingInbox()
+        # What `work` has taken and not yet sent.
+        self._orders: list[Assign] = []
+        self._orders_bytes = 0
         try:
             super().__init__(router, address, options)
             self._expect(launch(), actor_start)
@@ -157,6 +163,8 @@ class BoxCell(Worker):
             self._heartbeat.stir()
         while self._state is State.RUNNING and len(self.in_hand) < self.slots and (turn := self.take()):
             self._deliver(turn)
+        if self._orders:
+            self._send_batch()
         if self.stopping and self._state is State.RUNNING and not self.in_hand:
             self._stop_actor()
 
@@ -180,8 +188,17 @@ class BoxCell(Worker):
         assert not callable(delivery)
         if delivery.level > self._links.machine.level:
             self.conclude(turn.number, too_old_for_calls(self.address.name))
+        elif (order := self.assign(turn, delivery)) and order.concurrent and self._links.machine.level >= Batch.level:
+            if self._orders and self._orders_bytes + turn.letter.size > _MAX_BATCH_BYTES:
+                self._send_batch()
+            self._orders.append(order)
+            self._orders_bytes += turn.letter.size
         else:
-            self._links.send(self.assign(turn, delivery) or delivery)
+            self._links.send(order or delivery)
+
+    def _send_batch(self) -> None:
+        orders, self._orders, self._orders_bytes = self._orders, [], 0
+        self._links.send(Batch(orders) if len(orders) > 1 else orders[0])
 
     def _hear_standstill(self, frame: Held | Suspended) -> None:
         raise ProtocolError(f"it sent {type(frame).__name__} out of turn")

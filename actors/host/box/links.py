@@ -31,8 +31,8 @@ class Links:
         self._console = Console()
         self._closed = False
         self._retrying = False
-        inbox.watch(machine.mailbox.socket, read_mailbox)
-        inbox.watch(machine.control.socket, read_control)
+        inbox.watch(machine.mailbox, read_mailbox)
+        inbox.watch(machine.control, read_control)
         inbox.watch(machine.console.fileno(), self._read_console)
 
     def send(self, frame: Frame) -> None:
@@ -49,11 +49,11 @@ class Links:
 
     def pause(self) -> None:
         self.paused = True
-        self._inbox.unwatch(self.machine.mailbox.socket)
+        self._inbox.unwatch(self.machine.mailbox)
 
     def resume(self) -> None:
         self.paused = False
-        self._inbox.watch(self.machine.mailbox.socket, self._read_mailbox)
+        self._inbox.watch(self.machine.mailbox, self._read_mailbox)
         self._post(self._read_mailbox)
 
     def panic(self) -> str | None:
@@ -63,7 +63,7 @@ class Links:
 
     def close(self) -> None:
         self._closed = True
-        for source in (self.machine.mailbox.socket, self.machine.control.socket, self.machine.console.fileno()):
+        for source in (self.machine.mailbox, self.machine.control, self.machine.console.fileno()):
             self._inbox.unwatch(source)
 
     def _read_console(self) -> None:

@@ -124,7 +124,8 @@ class HostContext:
         return self.acceptance(answer)
 
     def wait_for_room(self, answer: Future[bytes]) -> None:
-        self.receipt(answer).exception()
+        if (receipt := self.receipt(answer)) is not ACCEPTED:
+            receipt.exception()
 
     def end(self, name: str, *, kill: bool) -> Future[None]:
         self.check_alive()
@@ -266,7 +267,7 @@ class HostContext:
         return address
 
     def _recipient(self, name: str) -> Address:
-        address = self._watchable(name)
+        address = (self._allow is None and self.router.addresses.get(name)) or self._watchable(name)
         if address.kind == "supervisor":
             raise BadMessage(f"{name} is a supervisor, which takes no messages")
         if address.kind == "keyed":

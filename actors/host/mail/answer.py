@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable
 from concurrent.futures import Future
+from functools import partial
 from typing import Any
 
 from boxwood.actors import futures
@@ -12,17 +13,19 @@ from boxwood.actors.host.mail.address import Address
 from boxwood.actors.host.mail.mailbox import Letter, Mailbox, Posted
 from boxwood.actors.host.mail.router import ACCEPTED, Router
 from boxwood.actors.host.mail.timers import Timer
+from boxwood.actors.light_future import LightFuture
 
 # How long an overdue ask waits for a busy cell to read the answer that may have come.
 _LISTEN_SECONDS = 1.0
 
 
-class Answer(Future[bytes]):
+class Answer(LightFuture[bytes]):
     accepted: Future[bytes]
     #: Where its letter went, until it has settled.
     posted: tuple[Mailbox, Letter] | None = None
     #: It is behind a future that its asker holds, so settling it may run the asker's callbacks.
     is_submitted = False
+    _timer: Timer | None = None
 
     def withdraw(self) -> bool:
         posted = self.posted
@@ -46,25 +49,28 @@ class Answer(Future[bytes]):
         return done
 
     def post(self, router: Router, target: Address, letter: Letter, timeout: float | None) -> None:
-        timer: Timer | None = None
-
-        def expire() -> None:
-            # First, so that it cannot run after its asker was told.
-            target.mailbox.withdraw(letter, outcome=Posted.FULL)
-            futures.fail(self, AskTimeout(f"{target.name} did not answer within {timeout:g} s"))
-
-        def clean_up(settled: Any) -> None:
-            if timer:
-                timer.cancel()
-            if letter.holder is None:
-                target.mailbox.withdraw(letter)
-            letter.answer, settled.posted = ACCEPTED, None  # Ends the cycles that would keep the payload alive.
-
         self.posted = (target.mailbox, letter)
         self.accepted = router.send(target, letter)
         if timeout is not None:
-            timer = router.timers.deadline(timeout, lambda: after_listening(router, letter, expire))
-        self.add_done_callback(clean_up)
+            self._timer = router.timers.deadline(timeout, partial(_time_out, self, router, target, letter, timeout))
+        self.add_done_callback(Answer._clean_up)
+
+    def _clean_up(self: Any) -> None:
+        mailbox, letter = self.posted
+        if self._timer:
+            self._timer.cancel()
+        if letter.holder is None:
+            mailbox.withdraw(letter)
+        letter.answer, self.posted = ACCEPTED, None  # Ends the cycles that would keep the payload alive.
+
+
+def _time_out(answer: Answer, router: Router, target: Address, letter: Letter, timeout: float) -> None:
+    def expire() -> None:
+        # First, so that it cannot run after its asker was told.
+        target.mailbox.withdraw(letter, outcome=Posted.FULL)
+        futures.fail(answer, AskTimeout(f"{target.name} did not answer within {timeout:g} s"))
+
+    after_listening(router, letter, expire)
 
 
 def after_listening(router: Router, letter: Letter, expire: Callable[[], None]) -> None:

@@ -28,3 +28,8 @@ class Services:
 @pytest.fixture
 def services(stage):
     return Services(stage)
+
+
+@pytest.fixture
+def boxes(box_stage):
+    return Services(box_stage)
