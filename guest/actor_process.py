@@ -20,7 +20,8 @@ from boxwood.guest import loader, log_forwarding
 from boxwood.guest.batching_link import BatchingLink
 from boxwood.guest.context import GuestContext
 from boxwood.guest.locator import Locator
-from boxwood.transport.frames import Assign, Batch, Deliver, Finished, Hold, Load, Start, Stop
+from boxwood.guest.preloading import Libraries
+from boxwood.transport.frames import Assign, Batch, Deliver, Finished, Hold, Load, Preload, Start, Stop
 from boxwood.transport.framing import pack
 
 _WARM_UP_FILE = "warm_up.py"
@@ -58,16 +59,30 @@ def run(mailbox_fd: int, channel: socket.socket, output_fd: int, source_dir: str
         locator = Locator(channel, stream.send)
         if warm_up:
             _warm_up(source_dir)
-        channel.send(b"i")
-        if channel.recv(1):  # A template is frozen in this wait.
-            random.seed()  # OpenSSL needs no telling: it has not been used since the fork, and notices one.
-            try:
-                finished = _live(context, source_dir, locator)
-            except BaseException as error:
-                finished = crash.describe(error)
-            finish(finished)
+        _await_begin(channel)
+        try:
+            finished = _live(context, source_dir, locator, channel)
+        except BaseException as error:
+            finished = crash.describe(error)
+        finish(finished)
     finally:
         os._exit(1)  # Never return into the agent's code, and wait for none of the user's threads.
+
+
+def _await_begin(channel: socket.socket) -> None:
+    channel.send(b"i")
+    if not channel.recv(1):  # A template is frozen in this wait.
+        os._exit(1)
+    _reseed()
+
+
+def _preload(preload: Preload, source_dir: str, channel: socket.socket) -> Load:
+    """It returns in each copy of the template that this machine becomes."""
+    loader.install(preload.load, source_dir)
+    libraries = Libraries(preload)
+    _await_begin(channel)
+    libraries.renew()
+    return preload.load
 
 
 def _warm_up(source_dir: str) -> None:
@@ -112,12 +127,16 @@ def _take_standard_streams(output_fd: int) -> None:
     faulthandler.enable()  # A segfault then prints where it happened.
 
 
-def _live(context: GuestContext, source_dir: str, locator: Locator | None = None) -> Finished:
-    load = context.next_frame()
+def _live(
+    context: GuestContext, source_dir: str, locator: Locator | None = None, channel: socket.socket | None = None
+) -> Finished:
+    load, installed = context.next_frame(), False
+    if isinstance(load, Preload) and channel:
+        load, installed = _preload(load, source_dir, channel), True
     assert isinstance(load, Load)
-    module = None if load.after_start else loader.load(load, source_dir)
+    module = None if load.after_start else loader.load(load, source_dir, installed=installed)
     start = context.next_frame()  # A spare machine waits here.
-    module = module or loader.load(load, source_dir)
+    module = module or loader.load(load, source_dir, installed=installed)
     assert isinstance(start, Start)
     if isinstance(module, Finished):
         return module

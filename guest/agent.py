@@ -38,7 +38,10 @@ def run(mailbox_fd: int, control_fd: int, source_dir: str, kernel: Kernel | None
 
 
 class _Agent:
-    """On `_channel` the actor process says once that it is idle, is told to go, and says once that it is done."""
+    """On `_channel` the actor process says that it is idle, is told to go, and says once that it is done.
+
+    After a `Preload` it is idle a second time.
+    """
 
     def __init__(self, mailbox_fd: int, control: BlockingLink[ToAgent], source_dir: str, kernel: Kernel | None) -> None:
         self._mailbox_fd = mailbox_fd
@@ -150,15 +153,23 @@ class _Agent:
             self._control.send(Output(os.read(self._output, _PIPE_BYTES)))
 
     def _hear_actor(self) -> None:
+        if self._peek() == b"i":
+            self._channel.recv(1)
+            self._forward_output()
+            self._control.send(Booted())
+            return
         self._poller.unwatch(self._channel.fileno())
         if self._actor_is_done():
             self._report(None)
 
     def _actor_is_done(self) -> bool:
+        return self._peek() == b"d"
+
+    def _peek(self) -> bytes:
         try:
-            return bool(self._channel.recv(1, socket.MSG_DONTWAIT | socket.MSG_PEEK))
+            return self._channel.recv(1, socket.MSG_DONTWAIT | socket.MSG_PEEK)
         except OSError:
-            return False
+            return b""
 
     def _reap(self) -> None:
         os.read(self._child_ended, _PIPE_BYTES)

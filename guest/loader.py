@@ -19,16 +19,21 @@ _OWN_PYTHON = "/run/boxwood-python"
 _PICKLED = "_boxwood_pickled"
 
 
-def load(frame: Load, source_dir: str) -> ModuleType | Finished:
+def install(frame: Load, source_dir: str) -> None:
+    set_environment(frame.env)
+    for path, source in frame.files.items():
+        target = os.path.join(source_dir, path)
+        os.makedirs(os.path.dirname(target), exist_ok=True)
+        with open(target, "wb") as file:
+            file.write(source)
+    sys.path.insert(0, source_dir)
+    sys.dont_write_bytecode = True
+
+
+def load(frame: Load, source_dir: str, *, installed: bool) -> ModuleType | Finished:
     try:
-        set_environment(frame.env)
-        for path, source in frame.files.items():
-            target = os.path.join(source_dir, path)
-            os.makedirs(os.path.dirname(target), exist_ok=True)
-            with open(target, "wb") as file:
-                file.write(source)
-        sys.path.insert(0, source_dir)
-        sys.dont_write_bytecode = True
+        if not installed:
+            install(frame, source_dir)
         if frame.script is None:
             return importlib.import_module(frame.module)
         script = os.path.join(source_dir, frame.script)

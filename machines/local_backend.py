@@ -1,4 +1,4 @@
-"""Keeps a machine ready ahead of need, so that a restart waits for neither QEMU nor an import."""
+"""Keeps machines ready ahead of need, so that a restart waits for neither QEMU nor an import."""
 
 from __future__ import annotations
 
@@ -9,7 +9,8 @@ import threading
 from collections import OrderedDict, deque
 from collections.abc import Callable
 from concurrent.futures import Future
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Literal, Protocol
 
@@ -19,6 +20,7 @@ from boxwood.actors.errors import StartFailed
 from boxwood.actors.host.box.backend import Hardware, Spec, discard
 from boxwood.machines.cache.workspace import Workspace
 from boxwood.machines.guest_machine import GuestMachine
+from boxwood.machines.preloader import Preloader, can_preload
 from boxwood.machines.process_machine import ProcessFactory
 from boxwood.machines.qemu.vm import VmFactory
 from boxwood.transport.link import start_context
@@ -26,8 +28,12 @@ from boxwood.transport.link import start_context
 if TYPE_CHECKING:
     from boxwood.machines.snapshots.snapshot_store import SnapshotStore
 
-# One spare for each of the specs most recently launched.
+# So many kinds of box have spares: those most recently launched.
 MAX_SPARES = 4
+# A pool gets one more spare whenever it finds none ready, up to its size or this.
+MAX_POOL_SPARES = 8
+# A preloaded template costs about as much as a few starts, so most kinds get one only after this many.
+PRELOAD_AFTER_STARTS = 8
 
 
 class Factory(Protocol):
@@ -36,6 +42,23 @@ class Factory(Protocol):
     def make(self, spec: Spec) -> GuestMachine: ...
 
     def close(self) -> None: ...
+
+
+@dataclass
+class _Kind:
+    """What is kept ready for the specs with one id."""
+
+    spares: deque[Future[Any]] = field(default_factory=deque)
+    wanted: int = 1
+    #: Not counting those with which the system started.
+    starts: int = 0
+    preloader: Preloader | None = None
+
+    def drop(self) -> list[Future[Any]]:
+        """Gives the machines to discard."""
+        if self.preloader:
+            self.preloader.give_up()
+        return list(self.spares)
 
 
 class LocalBackend:
@@ -48,7 +71,8 @@ class LocalBackend:
         self._lock = threading.Lock()
         self._closed = False
         self._reserved: dict[str | None, deque[Future[Any]]] = {}
-        self._spares: OrderedDict[str | None, Future[Any]] = OrderedDict()
+        self._spares: OrderedDict[str | None, _Kind] = OrderedDict()
+        self._preloading: list[threading.Thread] = []
         self._orders: queue.SimpleQueue[tuple[Spec, Future[Any]] | None] = queue.SimpleQueue()
         self._makers: list[threading.Thread] = []
         with ExitStack() as resources:
@@ -77,24 +101,24 @@ class LocalBackend:
             for spec in specs:
                 self._reserved.setdefault(spec.id, deque()).append(self._order(spec))
             for spec in list({spec.id: spec for spec in specs}.values())[:MAX_SPARES]:
-                self._spares[spec.id] = self._order(spec)
+                self._top_up(spec)
 
     def launch(self, spec: Spec) -> Future[Any]:
         with self._lock:
             if spec.id is None:
                 return self._order(spec)
             reserved = self._reserved.get(spec.id)
-            machine = reserved.popleft() if reserved else self._spares.pop(spec.id, None)
+            machine = reserved.popleft() if reserved else self._take_spare(spec)
             unwanted = []
             if machine and machine.done() and (machine.exception() or not machine.result().alive):
                 unwanted, machine = [machine], None
             machine = machine or self._order(spec)
             if not reserved:
                 self._reserved.pop(spec.id, None)
-                if spec.id not in self._spares and MAX_SPARES:
-                    self._spares[spec.id] = self._order(spec)
+                if MAX_SPARES:
+                    self._top_up(spec)
             while len(self._spares) > MAX_SPARES:
-                unwanted.append(self._spares.popitem(last=False)[1])
+                unwanted += self._spares.popitem(last=False)[1].drop()
         for each in unwanted:
             discard(each)
         return machine
@@ -110,7 +134,8 @@ class LocalBackend:
     def close(self) -> None:
         with self._lock:
             self._closed = True
-            unwanted = [*self._spares.values(), *(each for some in self._reserved.values() for each in some)]
+            unwanted = [each for kind in self._spares.values() for each in kind.drop()]
+            unwanted += [each for some in self._reserved.values() for each in some]
             self._spares.clear()
             self._reserved.clear()
         for each in unwanted:
@@ -121,8 +146,40 @@ class LocalBackend:
     def _dismiss_makers(self) -> None:
         for _ in self._makers:
             self._orders.put(None)
-        for maker in self._makers:
-            maker.join()
+        for thread in (*self._makers, *self._preloading):
+            thread.join()
+
+    def _take_spare(self, spec: Spec) -> Future[Any] | None:
+        if (kind := self._spares.get(spec.id)) is None:
+            return None
+        self._spares.move_to_end(spec.id)
+        kind.starts += 1
+        if kind.preloader is None and (spec.short_lived or kind.starts >= PRELOAD_AFTER_STARTS):
+            self._preload(spec, kind)
+        spare = next(filter(Future.done, kind.spares), None)
+        if spare is None:
+            spare = kind.spares[0]
+            kind.wanted = max(kind.wanted, min(kind.wanted + 1, spec.members, MAX_POOL_SPARES))
+        kind.spares.remove(spare)
+        return spare
+
+    def _top_up(self, spec: Spec) -> None:
+        kind = self._spares.setdefault(spec.id, _Kind())
+        while len(kind.spares) < kind.wanted:
+            kind.spares.append(self._order(spec))
+
+    def _preload(self, spec: Spec, kind: _Kind) -> None:
+        if isinstance(self.factory, VmFactory) and can_preload(spec) and not self._closed:
+            preloader = Preloader(self.factory, spec)
+            with suppress(RuntimeError):  # The process is out of threads.
+                preloader.thread.start()
+                kind.preloader = preloader
+                self._preloading = [*filter(threading.Thread.is_alive, self._preloading), preloader.thread]
+
+    def _maker_of(self, spec: Spec) -> Factory | Preloader:
+        with self._lock:
+            kind = self._spares.get(spec.id)
+            return kind.preloader if kind and kind.preloader else self.factory
 
     def _order(self, spec: Spec) -> Future[Any]:
         machine: Future[Any] = Future()
@@ -137,7 +194,7 @@ class LocalBackend:
             spec, machine = order
             if machine.set_running_or_notify_cancel():
                 try:
-                    machine.set_result(self.factory.make(spec))
+                    machine.set_result(self._maker_of(spec).make(spec))
                 except Exception as error:
                     machine.set_exception(_as_start_failure(error))
             del order, spec, machine  # Or an idle thread would keep a snapshot's files.

@@ -36,6 +36,21 @@ class Load(Frame):
     after_start: bool = False
 
 
+class Preload(Frame):
+    """In place of `Load`, in a machine that is to become a template. No module of the user's is imported yet.
+
+    The control agent says `Booted` when the libraries are imported. Each copy carries on with `load` after its `Begin`.
+    """
+
+    level = 3
+
+    load: Load
+    #: The top-level names of the user's modules.
+    own_modules: list[str]
+    #: Each library, with the names that are imported from it.
+    imports: list[tuple[str, list[str]]]
+
+
 class Start(Frame):
     name: str
     qualname: str
@@ -142,7 +157,9 @@ class Result(Frame):
     outcome: bytes | Failure
 
 
-ToActor = Load | Start | Delivery | Assign | Batch | Credit | Abandon | Stop | Result | Hold | Continue | Resume
+ToActor = (
+    Load | Preload | Start | Delivery | Assign | Batch | Credit | Abandon | Stop | Result | Hold | Continue | Resume
+)
 
 
 class Ready(Frame):

@@ -14,7 +14,7 @@ from typing import Any, Literal
 import zmq
 
 from boxwood.actors.errors import SnapshotFailed, StartFailed
-from boxwood.actors.host.box.backend import Hardware, Spec
+from boxwood.actors.host.box.backend import Hardware, Origin, Spec
 from boxwood.actors.host.reporting.journal import log
 from boxwood.actors.image import describe
 from boxwood.machines import requirements
@@ -191,6 +191,17 @@ class VmFactory:
         machine = self._start(template, "cold") if cold else self._copy(template)
         try:
             machine.begin(spec.load, suspended=template.suspended)
+        except BaseException:
+            machine.close()
+            raise
+        return machine
+
+    def make_preloaded(self, template: Origin) -> GuestMachine:
+        """A copy of a machine that was captured after `Preload`. Nothing in it is suspended, and it has its `Load`."""
+        assert isinstance(template, Template)
+        machine = self._start(template, "copy")
+        try:
+            machine.begin(None)
         except BaseException:
             machine.close()
             raise

@@ -134,6 +134,8 @@ class CellFactory:
     def adopt(self, declaration: Child | Pool, plan: Plan) -> None:
         self.backend.prepare(plan.spec)
         spec = msgspec.structs.replace(plan.spec, start_timeout=declaration.start_timeout)
+        if isinstance(declaration, Pool):
+            spec = msgspec.structs.replace(spec, members=declaration.size, short_lived=bool(declaration.max_messages))
         self._plans[declaration] = dataclasses.replace(plan, spec=spec)
 
     def reserve(self, declaration: Declaration) -> None:

@@ -51,6 +51,10 @@ class Spec(msgspec.Struct, frozen=True):
     origin: Origin | None = None
     #: How long its launch may wait for room in a cluster.
     start_timeout: float = 60
+    #: How many boxes run on it at once, and so how many spares it could use.
+    members: int = 1
+    #: Its boxes are replaced as a matter of course, so it will be launched again and again.
+    short_lived: bool = False
 
 
 class Occupant(msgspec.Struct, frozen=True):

@@ -1,0 +1,73 @@
+"""Imports the libraries that a box's module is about to import, in a machine that then becomes a template."""
+
+import _thread
+import gc
+import os
+import random
+import sys
+import weakref
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from typing import Any
+
+from boxwood.transport.frames import Preload
+
+
+class Libraries:
+    """Raises if a copy of this process would not be as good as one that did its own importing."""
+
+    def __init__(self, preload: Preload) -> None:
+        self._unseeded: weakref.WeakSet[random.Random] = weakref.WeakSet()
+        with _refusing(set(preload.own_modules)), self._noting_generators():
+            for module, names in preload.imports:
+                __import__(module, fromlist=names)
+        if _thread._count():
+            raise RuntimeError("a library started a thread")
+        with suppress(ChildProcessError):
+            os.waitpid(-1, os.WNOHANG)
+            raise RuntimeError("a library started a process")
+        # A collection would write to every object, and so copy the template's pages into each box.
+        gc.collect()
+        gc.freeze()
+
+    def renew(self) -> None:
+        """In each copy: replace what the libraries drew at random, or noted of the machine, as they were imported."""
+        for generator in self._unseeded:
+            generator.seed()
+        modules: dict[str, Any] = sys.modules
+        if "torch" in modules:
+            modules["torch"].seed()
+        if "multiprocessing" in modules:
+            modules["multiprocessing"].current_process().authkey = os.urandom(32)
+        if "platform" in modules:
+            modules["platform"]._uname_cache = None  # It has the hostname.
+
+    @contextmanager
+    def _noting_generators(self) -> Iterator[None]:
+        """Those with a fixed seed are the same in every process, and must stay so."""
+        seed = random.Random.seed
+
+        def note_and_seed(generator: random.Random, a: Any = None, version: int = 2) -> None:
+            (self._unseeded.add if a is None else self._unseeded.discard)(generator)
+            seed(generator, a, version)
+
+        random.Random.seed = note_and_seed  # type: ignore[method-assign, assignment]
+        try:
+            yield
+        finally:
+            random.Random.seed = seed  # type: ignore[method-assign]
+
+
+@contextmanager
+def _refusing(own_modules: set[str]) -> Iterator[None]:
+    """A library may import one of the user's modules by name, and carry on if that fails."""
+
+    class Guard:
+        def find_spec(self, name: str, *_: object) -> None:
+            if name in own_modules:
+                print(f"a library imports {name}", file=sys.stderr)
+                os._exit(1)
+
+    sys.meta_path.insert(0, guard := Guard())
+    yield
+    sys.meta_path.remove(guard)
