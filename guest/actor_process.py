@@ -1,6 +1,7 @@
 """The process in which a box's class runs."""
 
 import faulthandler
+import gc
 import io
 import os
 import random
@@ -20,7 +21,7 @@ from boxwood.guest import loader, log_forwarding
 from boxwood.guest.batching_link import BatchingLink
 from boxwood.guest.context import GuestContext
 from boxwood.guest.locator import Locator
-from boxwood.guest.preloading import Libraries
+from boxwood.guest.preloading import Libraries, OwnModules
 from boxwood.transport.frames import Assign, Batch, Deliver, Finished, Hold, Load, Preload, Start, Stop
 from boxwood.transport.framing import pack
 
@@ -73,15 +74,21 @@ def _await_begin(channel: socket.socket) -> None:
     channel.send(b"i")
     if not channel.recv(1):  # A template is frozen in this wait.
         os._exit(1)
-    _reseed()
+    random.seed()  # Until a library is preloaded, OpenSSL needs no telling: it notices a fork.
 
 
 def _preload(preload: Preload, source_dir: str, channel: socket.socket) -> Load:
     """It returns in each copy of the template that this machine becomes."""
     loader.install(preload.load, source_dir)
     libraries = Libraries(preload)
+    sys.meta_path.insert(0, OwnModules(preload, source_dir))
+    # A collection would write to every object, and so copy the template's pages into each box.
+    gc.collect()
+    gc.freeze()
     _await_begin(channel)
-    libraries.renew()
+    if libraries.are_new:
+        _reseed()
+        libraries.renew()
     return preload.load
 
 
@@ -130,13 +137,13 @@ def _take_standard_streams(output_fd: int) -> None:
 def _live(
     context: GuestContext, source_dir: str, locator: Locator | None = None, channel: socket.socket | None = None
 ) -> Finished:
-    load, installed = context.next_frame(), False
+    load, preloaded = context.next_frame(), False
     if isinstance(load, Preload) and channel:
-        load, installed = _preload(load, source_dir, channel), True
+        load, preloaded = _preload(load, source_dir, channel), True
     assert isinstance(load, Load)
-    module = None if load.after_start else loader.load(load, source_dir, installed=installed)
+    module = None if load.after_start else loader.load(load, source_dir, preloaded=preloaded)
     start = context.next_frame()  # A spare machine waits here.
-    module = module or loader.load(load, source_dir, installed=installed)
+    module = module or loader.load(load, source_dir, preloaded=preloaded)
     assert isinstance(start, Start)
     if isinstance(module, Finished):
         return module

@@ -28,17 +28,17 @@ def install(frame: Load, source_dir: str) -> None:
             file.write(source)
     sys.path.insert(0, source_dir)
     sys.dont_write_bytecode = True
+    if frame.script is not None:
+        make_findable(frame.module, os.path.join(source_dir, frame.script), lambda: f"{source_dir}-names")
 
 
-def load(frame: Load, source_dir: str, *, installed: bool) -> ModuleType | Finished:
+def load(frame: Load, source_dir: str, *, preloaded: bool) -> ModuleType | Finished:
     try:
-        if not installed:
+        if not preloaded:
             install(frame, source_dir)
-        if frame.script is None:
+        if frame.script is None or (preloaded and frame.module not in sys.modules):
             return importlib.import_module(frame.module)
-        script = os.path.join(source_dir, frame.script)
-        make_findable(frame.module, script, lambda: f"{source_dir}-names")
-        return import_script(frame.module, script)
+        return import_script(frame.module, os.path.join(source_dir, frame.script))
     except ModuleNotFoundError as error:
         return _explain_missing(frame.module, error)
     except BaseException as error:

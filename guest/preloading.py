@@ -1,13 +1,15 @@
 """Imports the libraries that a box's module is about to import, in a machine that then becomes a template."""
 
 import _thread
-import gc
+import importlib.util
 import os
 import random
 import sys
 import weakref
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
+from importlib.machinery import ModuleSpec, SourceFileLoader
+from types import CodeType
 from typing import Any
 
 from boxwood.transport.frames import Preload
@@ -18,17 +20,17 @@ class Libraries:
 
     def __init__(self, preload: Preload) -> None:
         self._unseeded: weakref.WeakSet[random.Random] = weakref.WeakSet()
+        known = set(sys.modules)
         with _refusing(set(preload.own_modules)), self._noting_generators():
             for module, names in preload.imports:
                 __import__(module, fromlist=names)
+        #: False if every machine has them imported anyway.
+        self.are_new = not known.issuperset(sys.modules)
         if _thread._count():
             raise RuntimeError("a library started a thread")
         with suppress(ChildProcessError):
             os.waitpid(-1, os.WNOHANG)
             raise RuntimeError("a library started a process")
-        # A collection would write to every object, and so copy the template's pages into each box.
-        gc.collect()
-        gc.freeze()
 
     def renew(self) -> None:
         """In each copy: replace what the libraries drew at random, or noted of the machine, as they were imported."""
@@ -56,6 +58,30 @@ class Libraries:
             yield
         finally:
             random.Random.seed = seed  # type: ignore[method-assign]
+
+
+class OwnModules:
+    """A finder for the first import of each of the user's leading modules, which has already found and read them."""
+
+    def __init__(self, preload: Preload, source_dir: str) -> None:
+        self._specs: dict[str, ModuleSpec | None] = {}
+        for name, file in preload.leading.items():
+            path = os.path.join(source_dir, file)
+            if name not in sys.modules and name.partition(".")[0] not in sys.stdlib_module_names:
+                self._specs[name] = importlib.util.spec_from_file_location(name, path, loader=_ReadAhead(name, path))
+
+    def find_spec(self, name: str, *_: object) -> ModuleSpec | None:
+        return self._specs.pop(name, None)
+
+
+class _ReadAhead(SourceFileLoader):
+    def __init__(self, name: str, path: str) -> None:
+        super().__init__(name, path)
+        self._code = super().get_code(name)
+
+    def get_code(self, fullname: str) -> CodeType | None:
+        code, self._code = self._code, None
+        return code or super().get_code(fullname)
 
 
 @contextmanager

@@ -37,7 +37,6 @@ class Preloader:
                 return self._factory.make_preloaded(template)
             except StartFailed as error:
                 log.debug("a preloaded template did not restore: %s", error)
-                self.template = None
         return self._factory.make(spec)
 
     def give_up(self) -> None:

@@ -47,6 +47,8 @@ class Preload(Frame):
     load: Load
     #: The top-level names of the user's modules.
     own_modules: list[str]
+    #: Those of the user's modules that are sure to be imported, each with its file. They are compiled, and not run.
+    leading: dict[str, str]
     #: Each library, with the names that are imported from it.
     imports: list[tuple[str, list[str]]]
 

@@ -20,10 +20,10 @@ def preload_for(load: Load) -> Preload:
     reader = _Reader(load)
     with suppress(_UsersCodeActs, SyntaxError, TypeError, ValueError, RecursionError, MemoryError):
         if load.script:
-            reader.read(load.script)
+            reader.read(load.module, load.script)
         else:
             reader.follow(load.module.split("."), [])
-    return Preload(load, sorted(reader.own_modules), reader.imports)
+    return Preload(load, sorted(reader.own_modules), reader.leading, reader.imports)
 
 
 class _Reader:
@@ -31,7 +31,7 @@ class _Reader:
 
     def __init__(self, load: Load) -> None:
         self._files = load.files
-        self._seen: set[str] = set()
+        self.leading: dict[str, str] = {}
         tops = {PurePosixPath(path).parts[0] for path in load.files} | {load.module}
         self.own_modules = {top.partition(".")[0] for top in tops} - {"__pycache__", ""}
         self.imports: list[tuple[str, list[str]]] = []
@@ -43,12 +43,12 @@ class _Reader:
         packages = [module[: end + 1] for end in range(len(module))]
         for stem in map("/".join, [*packages, *([*module, name] for name in names)]):
             if path := next(filter(self._files.__contains__, [f"{stem}/__init__.py", f"{stem}.py"]), None):
-                self.read(path)
+                self.read(stem.replace("/", "."), path)
 
-    def read(self, path: str) -> None:
-        if path in self._seen:
+    def read(self, name: str, path: str) -> None:
+        if name in self.leading:
             return
-        self._seen.add(path)
+        self.leading[name] = path
         with warnings.catch_warnings():
             warnings.simplefilter("ignore")
             tree = ast.parse(self._files[path])
