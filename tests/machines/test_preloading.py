@@ -16,6 +16,7 @@ from boxwood.machines import local_backend
 from boxwood.machines.local_backend import LocalBackend
 from boxwood.machines.preloader import Preloader, can_preload
 from boxwood.supervisors.system.plans import Planner
+from boxwood.testing import restart_of
 from boxwood.transport.control import Output
 from boxwood.transport.frames import Deliver, Done, Load, Start
 
@@ -144,6 +145,24 @@ def test_a_pristine_pool_goes_over_to_a_preloaded_template_which_goes_with_the_s
     assert answers[2:] == [[True, "_ReadAhead"]] * 2
     system.stop()
     assert not kind.preloader.template.folder.exists()
+
+
+@pytest.mark.vm
+def test_a_box_that_keeps_restarting_is_preloaded_and_can_then_be_forked_and_restored(vm_stage, monkeypatch):
+    monkeypatch.setattr(local_backend, "PRELOAD_AFTER_STARTS", 2)
+    system = vm_stage.start(vm_stage.puppet("a"))
+    box, (kind,) = system.ref("a"), kinds(system)
+    for starts in range(4):
+        assert (kind.preloader is not None) == (starts >= 2)
+        if kind.preloader:
+            kind.preloader.thread.join()
+        with restart_of(system, "a"):
+            box.kill()
+    assert box.ask("self.seen.append(1); type(sys.meta_path[0]).__name__") == "OwnModules"
+    snapshot, (fork,) = box.snapshot(), box.fork()
+    assert [box.ask("self.seen.append(2); self.seen"), fork.ask("self.seen")] == [[1, 2], [1]]
+    box.restore(snapshot)
+    assert box.ask("self.seen") == [1]
 
 
 @pytest.fixture(scope="module")
