@@ -43,9 +43,7 @@ class Owner(Protocol):
 class Runner:
     """Each method gives `Finished` if the incarnation is over, and None if it goes on. None raises."""
 
-    def __init__(self, binding: Binding, owner: Owner, *, consume: bool = False) -> None:
-        """See `Handlers` for `consume`."""
-        self._consume = consume
+    def __init__(self, binding: Binding, owner: Owner) -> None:
         self.loop = HookLoop()
         self._binding = binding
         self._owner = owner
@@ -54,7 +52,7 @@ class Runner:
 
     def start(self, cls: type[Actor], args: Sequence[Any], kwargs: Mapping[str, Any]) -> Finished | None:
         try:
-            self._handlers = Handlers(cls, consume=self._consume)
+            self._handlers = Handlers(cls)
             # Bound before `__init__`, which therefore need not call `super()` and may use `self.ref`.
             self.actor = self._handlers.actor = actor = cls.__new__(cls)
             actor._boxwood = self._binding

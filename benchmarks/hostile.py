@@ -44,13 +44,15 @@ def suffer(link: str, code: str) -> tuple[float, float]:
 
 def main() -> bool:
     describe_host()
-    results = []
+    results = {}
     for name in ATTACKS:  # A process each, so that none hides in memory that another has freed.
         child = subprocess.run([sys.executable, __file__, name], capture_output=True, text=True, check=True)
-        results.append(mib := float(child.stdout.split()[0]))
+        results[name] = mib = float(child.stdout.split()[0])
         print(f"{name:24} host grew {mib:6.1f} MiB   slowest answer of a neighbour {child.stdout.split()[1]:>5} ms")
     print()
-    return judge("MiB that the host grows by, at worst", max(results), 100)
+    # Its victim has one message in hand and one in its mailbox, which are alone 128 MiB.
+    largest = judge("MiB that the host grows by under a flood of 64 MiB messages", results.pop("flood-of-largest"), 160)
+    return judge("under any other attack, at worst", max(results.values()), 100) and largest
 
 
 if __name__ == "__main__":

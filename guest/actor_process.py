@@ -148,7 +148,7 @@ def _live(
     if isinstance(module, Finished):
         return module
     cls = loader.find_class(module, start.qualname)
-    runner = Runner(Binding(start.name, context), context, consume=True)
+    runner = Runner(Binding(start.name, context), context)
     context.steer = lambda frame: runner.assignments.steer(frame)
     if locator:
         locator.runner = runner

@@ -14,7 +14,6 @@ from boxwood.actors import crash, futures
 from boxwood.actors.errors import BoxwoodError, NotAllowed, from_wire
 from boxwood.actors.ref import Ref
 from boxwood.guest.batching_link import BatchingLink
-from boxwood.transport.blocking_link import LARGE_BYTES
 from boxwood.transport.frames import (
     Abandon,
     Blame,
@@ -32,7 +31,7 @@ from boxwood.transport.frames import (
     ToActor,
 )
 from boxwood.transport.framing import PLACEHOLDER
-from boxwood.transport.limits import MAX_OPEN_CALLS
+from boxwood.transport.limits import LARGE_BYTES, MAX_OPEN_CALLS
 from boxwood.transport.requests import Request, Withdraw
 
 

@@ -8,12 +8,11 @@ import threading
 from typing import Any, Generic, TypeVar
 
 from boxwood.transport.framing import HEADER, Frame, Unpacker, pack, pack_around
+from boxwood.transport.limits import LARGE_BYTES
 
 # A virtio port gives one page to a read, but a page for each buffer to a readv.
 _PAGE_BYTES = 4096
 _PAGES = 32
-#: From this size on, a frame is worth the trouble of not being copied.
-LARGE_BYTES = 1024 * 1024
 # The kernel keeps up to 1,024 writes to a virtio port, of 32 KiB each. Beside a huge payload there is no room for that.
 _HUGE_BYTES = 32 * LARGE_BYTES
 _SMALL_WRITE_BYTES = 8 * 1024

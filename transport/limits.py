@@ -5,6 +5,8 @@ MIB = 1024 * 1024
 # One encoded message, reply, event or checkpoint: 64 MiB of data with room for its wrapping.
 MAX_PAYLOAD_BYTES = 65 * MIB
 MAX_MAILBOX_FRAME_BYTES = MAX_PAYLOAD_BYTES + MIB
+# From this size on, a payload is worth the trouble of not being copied, or kept longer than it is needed.
+LARGE_BYTES = MIB
 MAX_CONTROL_FRAME_BYTES = 256 * 1024
 
 # An actor's name, a topic or a pattern.

@@ -18,6 +18,8 @@ import zmq
 
 from boxwood.transport import headroom
 from boxwood.transport.framing import Frame, ProtocolError, Unpacker, pack
+from boxwood.transport.large_frame import WRAPPING_BYTES, LargeFrame
+from boxwood.transport.limits import LARGE_BYTES
 
 # libzmq reads 8 KiB at a time, so a peer that is not read from waits after 512 KiB.
 _QUEUED_READS = 64
@@ -61,6 +63,8 @@ class Link(Generic[F]):
         #: The socket has been used since it was last found empty, so its descriptor may not tell of what has arrived.
         self.is_stirred = True
         self._has_input = False
+        #: `receive` ends when one begins, so that its caller may put off reading the rest.
+        self.arriving: LargeFrame | None = None
         with ExitStack() as unless_made:
             self.socket: zmq.Socket[bytes] = unless_made.enter_context(context.socket(zmq.STREAM))
             self.socket.linger = 0
@@ -157,10 +161,20 @@ class Link(Generic[F]):
             if not data:
                 self.peer_gone = True
                 return
-            if (frame := unpacker.whole(data)) is not None:
+            if large := self.arriving:
+                unpacker.feed(large.feed(data))
+                if large.missing:
+                    continue
+                self.arriving = None
+                yield large.finish(unpacker.decode)
+            elif (frame := unpacker.whole(data)) is not None:
                 yield frame
-            else:
-                yield from iter(unpacker.pop, None)
+                continue
+            yield from iter(unpacker.pop, None)
+            if len(unpacker.buffer) >= WRAPPING_BYTES and unpacker.missing >= LARGE_BYTES:
+                self.arriving = LargeFrame(bytes(unpacker.buffer))
+                unpacker.clear()
+                return
 
     def read(self) -> bytes:
         """In place of `receive`, for a relay: some of what has arrived, undecoded. Empty if nothing has."""
@@ -191,5 +205,6 @@ class Link(Generic[F]):
         self._door.close()
         # A dead box's cell is remembered, and must not keep a guest's last 66 MiB with it.
         self._unpacker.clear()
+        self.arriving = None
         self.uncork()
         self._unsent.clear()

@@ -14,6 +14,7 @@ from boxwood.actors.hook_loop import HookLoop
 from boxwood.actors.message import decode, encode
 from boxwood.actors.signatures import parameter_decoder
 from boxwood.transport.frames import Assign, Deliver, Delivery, Done, Down, Invoke, Published, Refusal, Wants
+from boxwood.transport.limits import LARGE_BYTES
 from boxwood.transport.text import clip
 
 NO_REPLY = Done()
@@ -24,15 +25,16 @@ _GENERATORS = (GeneratorType, AsyncGeneratorType)
 
 
 class Handlers:
-    """What a handler raises is passed on, as a crash, unless it is `Rejected` or its method `raises` it."""
+    """What a handler raises is passed on, as a crash, unless it is `Rejected` or its method `raises` it.
+
+    A delivery loses a large payload once that is decoded, to leave room for the handler.
+    """
 
     actor: Any
     _last_hook: object = None
     _last_is_async = False
 
-    def __init__(self, cls: Any, *, consume: bool) -> None:
-        """With `consume`, each delivery loses its payload once that is decoded, to leave room for the handler."""
-        self._consume = consume
+    def __init__(self, cls: Any) -> None:
         self._messages = parameter_decoder(cls.on_receive, 1)
         self._events = parameter_decoder(cls.on_event, 2)
         self._methods = methods_of(cls)
@@ -80,7 +82,7 @@ class Handlers:
                 args = (decode(self._messages, delivery.payload),)
         except BadMessage as error:
             return self._bad_message(error)
-        if self._consume:
+        if len(delivery.payload) >= LARGE_BYTES:
             delivery.payload = b""
         try:
             result = loop.call(hook, *args)
@@ -131,7 +133,7 @@ class Handlers:
             return functools.partial(actor.on_down, delivery.name, delivery.exit), None, "nothing"
         assert not isinstance(delivery, Down)
         payload = delivery.payload
-        if self._consume:
+        if len(delivery.payload) >= LARGE_BYTES:
             delivery.payload = b""
         if type(delivery) is Deliver:
             call = functools.partial(actor.on_receive, decode(self._messages, payload))

@@ -42,6 +42,7 @@ class ScriptedLink:
 
     unsent_bytes = 0
     peer_gone = False
+    arriving = None
 
     def __init__(self):
         self.arrived = deque()

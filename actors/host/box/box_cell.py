@@ -261,6 +261,8 @@ class BoxCell(Worker):
             if self._requests.saturated:
                 self._links.pause()
                 break
+        if link.arriving and not self._requests.may_read(link.arriving):
+            self._links.pause()
         if link.peer_gone:
             self._links.pause()
             self._expect_last_word(Exit("protocol", 1, "it closed its mailbox link"))

@@ -11,6 +11,7 @@ from boxwood.actors.host.pykka_runtime import Action
 from boxwood.transport import requests
 from boxwood.transport.frames import Call, Failure, Refusal, Result
 from boxwood.transport.framing import ProtocolError
+from boxwood.transport.large_frame import LargeFrame
 from boxwood.transport.limits import MAX_OPEN_CALLS, MAX_PAYLOAD_BYTES, MAX_VALUES, MIB
 from boxwood.transport.value_count import holds_more_than
 
@@ -43,13 +44,31 @@ class GuestRequests:
         self._open = 0  # Counted apart, since a guest may use one id twice.
         self._answers: dict[int, Future[bytes]] = {}
         self._waiting_bytes = 0
+        self._large: LargeFrame | None = None
+        # For the tell that is arriving, which found no room.
+        self._refusal: BaseException | None = None
 
     @property
     def saturated(self) -> bool:
         return self._waiting_bytes >= _MAX_WAITING_BYTES
 
+    def may_read(self, large: LargeFrame) -> bool:
+        """A large tell waits for room in its sender, and not in the host. An ask cannot: its timeout comes last."""
+        if large is not self._large and large.payload_bytes >= _MAX_WAITING_BYTES:
+            self._large = large
+            match large.words:
+                case ["Call", "Tell" | "TellMethod", to]:
+                    self._waiting_bytes += large.payload_bytes
+                    room = self._context.room_for(to, large.payload_bytes)
+                    room.add_done_callback(lambda _: self._post(lambda: self._read_on(large, room.exception())))
+        return not self.saturated
+
     def take(self, call: Call) -> None:
         call_id, request = call.id, call.request
+        if refusal := self._refusal:
+            self._refusal = None
+            self._answer(call_id, refusal)
+            return
         if isinstance(request, requests.Withdraw):
             self._send(Result(call_id, b"yes" if self._withdraw(request) else b""))
             return
@@ -71,6 +90,12 @@ class GuestRequests:
             weight = _MAX_WAITING_BYTES if isinstance(request, requests.LoadCheckpoint) else len(payload)
             self._waiting_bytes += weight
             accepted.add_done_callback(lambda _: self._post(lambda: self._unburden(weight)))
+
+    def _read_on(self, large: LargeFrame, refusal: BaseException | None) -> None:
+        self._unburden(large.payload_bytes)
+        if refusal and large.missing:
+            large.discard()
+            self._refusal = refusal
 
     def _withdraw(self, request: requests.Withdraw) -> bool:
         if (answer := self._answers.get(request.call)) is None:

@@ -15,7 +15,7 @@ from boxwood.actors.host.mail import deadlocks
 from boxwood.actors.host.mail.address import Address, Wait
 from boxwood.actors.host.mail.answer import Answer
 from boxwood.actors.host.mail.incarnation import Incarnation
-from boxwood.actors.host.mail.mailbox import Letter
+from boxwood.actors.host.mail.mailbox import Letter, StandIn
 from boxwood.actors.host.mail.open_streams import OpenStreams
 from boxwood.actors.host.mail.router import ACCEPTED, Router
 from boxwood.actors.host.mail.spans import MessageTrace, Tracer
@@ -126,6 +126,13 @@ class HostContext:
     def wait_for_room(self, answer: Future[bytes]) -> None:
         if (receipt := self.receipt(answer)) is not ACCEPTED:
             receipt.exception()
+
+    def room_for(self, name: str, size: int) -> Future[bytes]:
+        """Wait in line as a tell of this size would. Any error but `MailboxFull` is left for the tell to meet."""
+        try:
+            return self.router.send(self._recipient(name), StandIn(size))
+        except BoxwoodError:
+            return ACCEPTED
 
     def end(self, name: str, *, kill: bool) -> Future[None]:
         self.check_alive()

@@ -20,9 +20,11 @@ from boxwood.actors.host.cells.worker import Turn, Worker, WorkerOptions
 from boxwood.actors.host.mail.address import Address
 from boxwood.actors.host.mail.router import Router
 from boxwood.actors.host.pykka_runtime import Inbox, PykkaEnvelope
+from boxwood.actors.host.reporting.excerpt import Excerpt
 from boxwood.actors.runner import Runner
 from boxwood.transport.exit import Exit, is_clean
-from boxwood.transport.frames import Abandon, Credit, Finished, Stop
+from boxwood.transport.frames import Abandon, Credit, Deliver, Delivery, Finished, Invoke, Published, Stop
+from boxwood.transport.limits import LARGE_BYTES
 
 
 class _Current(threading.local):
@@ -90,7 +92,7 @@ class ThreadCell(Worker):
     def work(self) -> None:
         while turn := self.take():
             self._in_hook = True
-            delivery = turn.letter.delivery
+            delivery = turn.letter.delivery if turn.letter.size < LARGE_BYTES else self._hand_over(turn)
             if not callable(delivery) and (order := self.assign(turn, delivery)):
                 finished = self._runner.assign(order, functools.partial(self._within, turn))
             elif turn.handling:
@@ -130,6 +132,16 @@ class ThreadCell(Worker):
     def release(self, exit: Exit) -> None:
         super().release(exit)
         self._assignments.abandon_all()  # Frees the handlers that wait for a reader.
+
+    def _hand_over(self, turn: Turn) -> Delivery | Callable[[Any], Any]:
+        """A copy of a large delivery, for the runner to empty. The letter keeps the payload only if it may need it."""
+        letter, delivery = turn.letter, turn.letter.delivery
+        if not isinstance(delivery, Deliver | Published | Invoke):
+            return delivery
+        if letter.attempts >= self.options.redeliver and not turn.source.mailbox.is_durable:
+            letter.excerpt = Excerpt(delivery.payload, self.router.secrecy.with_environment())
+            letter.delivery = msgspec.structs.replace(delivery, payload=b"")
+        return copy.copy(delivery)
 
     @contextmanager
     def _within(self, turn: Turn) -> Iterator[None]:

@@ -254,9 +254,8 @@ class Worker(Cell):
     def _lose(self, source: Address, letter: Letter, exit: Exit) -> LostMessage:
         letter.attempts += 1
         awaited = letter.answer is not None and not letter.answer.done()
-        lost = LostMessage(
-            letter.delivery, letter.answer is not None, "dropped", letter.attempts, self.options.redeliver + 1
-        )
+        asked, allowed = letter.answer is not None, self.options.redeliver + 1
+        lost = LostMessage(letter.delivery, asked, "dropped", letter.attempts, allowed, letter.excerpt)
         if not isinstance(letter.delivery, Down):  # That one was meant for this incarnation alone.
             letter.holder = None
             may_repeat = not (letter.stream and letter.stream.has_yielded)

@@ -12,6 +12,7 @@ from typing import Any
 from boxwood.actors import futures
 from boxwood.actors.host.mail.spans import MessageTrace
 from boxwood.actors.host.mail.stream_buffer import StreamBuffer
+from boxwood.actors.host.reporting.excerpt import Excerpt
 from boxwood.transport.frames import Delivery
 from boxwood.transport.limits import MAX_PAYLOAD_BYTES
 
@@ -25,7 +26,19 @@ _SYNCED = futures.resolved(None)
 class Letter:
     """A delivery, with what the host must remember until it settles."""
 
-    __slots__ = ("answer", "attempts", "delivery", "from_box", "holder", "key", "serial", "size", "stream", "trace")
+    __slots__ = (
+        "answer",
+        "attempts",
+        "delivery",
+        "excerpt",
+        "from_box",
+        "holder",
+        "key",
+        "serial",
+        "size",
+        "stream",
+        "trace",
+    )
 
     def __init__(
         self,
@@ -45,9 +58,20 @@ class Letter:
         self.key = key
         #: Where its items go, if its sender reads them as they come.
         self.stream: StreamBuffer | None = None
+        #: For a crash report, once a large payload has been given up.
+        self.excerpt: Excerpt | None = None
         self.attempts = 0
         self.serial = 0
         self.holder: Any = None  # The address of whoever has it in hand.
+
+
+class StandIn(Letter):
+    """Waits for room in place of a letter that has yet to be read. It never joins the queue."""
+
+    __slots__ = ()
+
+    def __init__(self, size: int) -> None:
+        super().__init__(lambda _: None, size)
 
 
 class Posted(enum.Enum):
@@ -97,6 +121,14 @@ class Mailbox:
         if wake:
             wake()
         return Posted.QUEUED
+
+    def park(self, stand_in: StandIn) -> Posted | Future[Posted]:
+        """Like `put` with `park`. Being closed is left for the real letter to find."""
+        with self._lock:
+            if self.closed or (not self._parked and self._fits(stand_in)):
+                return Posted.QUEUED
+            self._parked[stand_in] = room = Future[Posted]()
+            return room
 
     def take(self, wake: Wake, *, busy: bool = False) -> Letter | None:
         """The next letter, which must later be settled. If there is none, `wake` is called when one comes.
@@ -225,7 +257,8 @@ class Mailbox:
         after: list[Wake] = []
         while self._parked and self._fits(next(iter(self._parked))):
             letter, room = self._parked.popitem(last=False)
-            self._append(letter)
+            if type(letter) is not StandIn:
+                self._append(letter)
             after.append(_resolver(room, Posted.QUEUED))
         after += [self._idle.popitem()[0] for _ in range(min(len(self._idle), len(self._queued)))]
         if self._flushes:

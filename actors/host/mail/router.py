@@ -21,7 +21,7 @@ from boxwood.actors.errors import AlreadyStarted, BoxwoodError, MailboxFull, NoS
 from boxwood.actors.host.checkpoints.store import Checkpoints
 from boxwood.actors.host.mail.address import Address
 from boxwood.actors.host.mail.incarnation import Incarnation
-from boxwood.actors.host.mail.mailbox import Letter, Posted, Storing
+from boxwood.actors.host.mail.mailbox import Letter, Posted, StandIn, Storing
 from boxwood.actors.host.mail.spans import MessageTrace, Tracer
 from boxwood.actors.host.mail.timers import Timers
 from boxwood.actors.host.mail.topics import Topics
@@ -219,7 +219,7 @@ class Router:
 
         The future says whether it was accepted. Cancelling that takes back a letter that still waits.
         """
-        posted = address.mailbox.put(letter, park=True)
+        posted = address.mailbox.park(letter) if type(letter) is StandIn else address.mailbox.put(letter, park=True)
         if isinstance(posted, Posted):
             if posted is Posted.CLOSED:
                 self.refuse(address, letter, _finished(address))
@@ -240,7 +240,7 @@ class Router:
                 if letter.answer:
                     futures.fail(letter.answer, error)
                 return
-            if room.result() is Posted.CLOSED:
+            if room.result() is Posted.CLOSED and type(letter) is not StandIn:
                 self.refuse(address, letter, _finished(address))
             futures.resolve(accepted, b"")
 

@@ -44,6 +44,7 @@ class Excerpt:
 
     def __init__(self, payload: bytes, secrecy: Secrecy) -> None:
         self.withheld: list[str] = []
+        self.size = len(payload)
         self._payload = payload
         self._secrecy = secrecy
         self._at = 0
@@ -56,6 +57,7 @@ class Excerpt:
         except (IndexError, ValueError, OverflowError, msgspec.DecodeError):  # A box may send any bytes.
             self._text += "<malformed>"
         self.text = secrecy.including(self.withheld).line(self._text)
+        self._payload = b""
 
     def _value(self, depth: int) -> None:
         if len(self._text) > MAX_CHARS:

@@ -35,6 +35,8 @@ class LostMessage(NamedTuple):
     fate: Literal["failed", "dead_letter", "redelivered", "dropped"]
     attempt: int
     attempts_allowed: int
+    #: If its delivery no longer has its payload.
+    excerpt: Excerpt | None = None
 
 
 @dataclass(frozen=True)
@@ -174,12 +176,13 @@ def _in_hand(lost: LostMessage, secrecy: Secrecy) -> tuple[InHand, Secrecy]:
         return InHand("down", delivery.name, None, None, None, *ending), secrecy
     if not isinstance(delivery, Deliver | Published | Invoke):
         return InHand("call", None, None, None, None, *ending), secrecy
-    excerpt = Excerpt(delivery.payload, secrecy)
-    secrecy, size = secrecy.including(excerpt.withheld), len(delivery.payload)
+    excerpt = lost.excerpt or Excerpt(delivery.payload, secrecy)
+    secrecy, size = secrecy.including(excerpt.withheld), excerpt.size
+    shown = secrecy.hide(excerpt.text) if lost.excerpt else excerpt.text  # There may be new secrets since.
     if isinstance(delivery, Published):
-        return InHand("event", delivery.sender, secrecy.line(delivery.topic), excerpt.text, size, *ending), secrecy
+        return InHand("event", delivery.sender, secrecy.line(delivery.topic), shown, size, *ending), secrecy
     method = delivery.method if isinstance(delivery, Invoke) else None
-    text = f"{secrecy.line(method)}({excerpt.text})" if method else excerpt.text
+    text = f"{secrecy.line(method)}({shown})" if method else shown
     return InHand("ask" if lost.asked else "tell", delivery.sender, None, text, size, *ending), secrecy
 
 
