@@ -57,15 +57,12 @@ class MachineCell(CopyableCell):
         settled = futures.all_of([flushed] if flushed else [])
         super().stop_after(self.router.timers.resolve_within(seconds / 2, settled), seconds)
 
-    def end_within(self, seconds: float, otherwise: Exit) -> None:
+    def time_stop(self, seconds: float, overdue: Exit) -> None:
         """The `shutdown_timeout` does not cut short the storing."""
-        if otherwise.cause != "killed":
-            super().end_within(seconds, otherwise)
-            return
 
         def kill_unless_storing() -> None:
             if not self._storing:
-                self._conclude(otherwise)
+                self._conclude(overdue)
 
         timer = self.router.timers.deadline(seconds, lambda: self.post(kill_unless_storing))
         self.exited.add_done_callback(lambda _: timer.cancel())

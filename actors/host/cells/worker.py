@@ -100,7 +100,7 @@ class Worker(Cell):
         if seconds <= 0:
             self.kill(overdue)
             return
-        self.end_within(seconds, overdue)
+        self.time_stop(seconds, overdue)
         # The callback runs as the last letter settles, so before this cell can take another.
         (flushed or futures.resolved(None)).add_done_callback(lambda _: self._stop_now())
 
@@ -108,6 +108,10 @@ class Worker(Cell):
         with self.lock:
             if not self.exit:
                 self._stop_deadlines.append(self._deadline(seconds, otherwise))
+
+    def time_stop(self, seconds: float, overdue: Exit) -> None:
+        """Start the clock for its `shutdown_timeout`."""
+        self.end_within(seconds, overdue)
 
     def time_start(self) -> None:
         self.time_step(self.options.start_timeout, "it did not start within its start_timeout")
