@@ -32,7 +32,7 @@ _SPARE_DESCRIPTORS = 8
 _POLL_SECONDS = 1.0
 _MAX_SOCKETS = 16_384
 _FIRST_PART = int(zmq.DONTWAIT | zmq.SNDMORE)
-_DONTWAIT, _EVENTS, _POLLIN = int(zmq.DONTWAIT), int(zmq.EVENTS), int(zmq.POLLIN)
+_DONTWAIT, _POLLIN = int(zmq.DONTWAIT), int(zmq.POLLIN)
 
 F = TypeVar("F")
 
@@ -62,7 +62,6 @@ class Link(Generic[F]):
         self.unsent_bytes = 0
         #: The socket has been used since it was last found empty, so its descriptor may not tell of what has arrived.
         self.is_stirred = True
-        self._has_input = False
         #: `receive` ends when one begins, so that its caller may put off reading the rest.
         self.arriving: LargeFrame | None = None
         with ExitStack() as unless_made:
@@ -143,19 +142,22 @@ class Link(Generic[F]):
 
     def has_input(self) -> bool:
         """Once this gives False, the descriptor becomes readable when more arrives, unless the link `is_stirred`."""
-        self.is_stirred = self._has_input = self._has_input or bool(self.socket.get(_EVENTS) & _POLLIN)  # type: ignore[operator]
-        return self._has_input
+        self.is_stirred = bool(self.socket.get(zmq.EVENTS) & _POLLIN)  # type: ignore[operator]
+        return self.is_stirred
 
     def receive(self) -> Iterator[F]:
         """The frames that have arrived, in a bounded amount of work. Raises `ProtocolError`."""
-        unpacker = self._unpacker
+        unpacker, is_first = self._unpacker, True
         if unpacker.buffer:  # What was left when the caller last stopped early.
             yield from iter(unpacker.pop, None)
         for _ in range(_QUEUED_READS):
-            if not (self._has_input or self.has_input()):
+            if not (is_first or self.has_input()):  # To ask is much cheaper than to try and fail.
                 return
-            self._has_input = False
-            peer, data = self.socket.recv(_DONTWAIT), self.socket.recv()
+            is_first, self.is_stirred = False, True
+            try:
+                peer, data = self.socket.recv(_DONTWAIT), self.socket.recv()
+            except zmq.Again:
+                return
             if peer != self._peer:
                 continue
             if not data:

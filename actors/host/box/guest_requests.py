@@ -22,7 +22,7 @@ _TOO_MANY_VALUES = f"what a box sends may hold at most {MAX_VALUES:,} values; se
 
 
 def screen(outcome: bytes | Refusal) -> bytes | Refusal:
-    if isinstance(outcome, bytes) and holds_more_than(MAX_VALUES, outcome):
+    if isinstance(outcome, bytes) and len(outcome) > MAX_VALUES and holds_more_than(MAX_VALUES, outcome):
         return Refusal("BadMessage", _TOO_MANY_VALUES)
     return outcome
 

@@ -78,9 +78,7 @@ class PollingInbox:
         for fd, _ in polled:
             if fd == self._bell:
                 os.eventfd_read(fd)
-            elif fd not in links:
-                ready[fd] = None
-            elif links[fd].has_input():
-                ready[links[fd]] = None
+            else:
+                ready[links.get(fd, fd)] = None
         for source in ready:
             self._ready.append((source, self._actions[source]))

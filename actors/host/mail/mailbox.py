@@ -145,7 +145,9 @@ class Mailbox:
             self._bytes -= letter.size
             self._in_hand.add(letter)
             self._idle.pop(wake, None)
-            after = self._catch_up() if self._parked else ()
+            if not self._parked:
+                return letter
+            after = self._catch_up()
         run_all(after)
         return letter
 
@@ -170,7 +172,9 @@ class Mailbox:
     def settle(self, letter: Letter) -> None:
         with self._lock:
             self._in_hand.discard(letter)
-            after = self._catch_up() if self._flushes else ()
+            if not self._flushes:
+                return
+            after = self._catch_up()
         run_all(after)
 
     def put_back(self, letter: Letter) -> bool:
@@ -273,6 +277,6 @@ def _resolver(future: Future[Any], value: object) -> Wake:
     return lambda: futures.resolve(future, value)
 
 
-def run_all(actions: list[Wake] | tuple[()]) -> None:
+def run_all(actions: list[Wake]) -> None:
     for action in actions:
         action()
