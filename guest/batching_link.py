@@ -16,14 +16,14 @@ class BatchingLink(BlockingLink[ToActor]):
     def __init__(self, fd: int) -> None:
         super().__init__(fd, ToActor, MAX_MAILBOX_FRAME_BYTES)
         self._held: TimedBuffer | None = None
-        self._is_batching = False
+        self._is_batching = self._has_batched = False
 
     @contextmanager
     def batching(self) -> Iterator[None]:
-        if self._held is None:
+        if not self._has_batched:
             with suppress(OSError):  # Each answer then has its own write.
                 self._held = TimedBuffer(self.fd)
-        self._is_batching = True
+        self._is_batching = self._has_batched = True
         try:
             yield
         finally:

@@ -36,7 +36,8 @@ class TimedBuffer:
         """Raises `OSError` if the C library has no timer to give. What it takes lasts as long as the process."""
         #: No more than this is unwritten.
         self.size = 0
-        self._due = 0.0
+        # The timer fires no sooner than this. None while it is not set.
+        self._due: float | None = None
         # A call through `PyDLL` keeps the interpreter's lock, so it lets no other handler begin.
         self._libc, self._blocking_libc = libc, _ = ctypes.PyDLL(None), ctypes.CDLL(None, use_errno=True)
         self._timers = libc if hasattr(libc, "timer_create") else ctypes.PyDLL("librt.so.1")  # Before glibc 2.34.
@@ -62,9 +63,11 @@ class TimedBuffer:
             self.flush()
         self._libc.fwrite(data, 1, size, self._file)
         self.size += size
-        if (now := time.monotonic()) >= self._due:  # Otherwise the timer has yet to fire.
-            self._due = now + DELAY_SECONDS
+        if self._due is None:
+            self._due = time.monotonic() + DELAY_SECONDS
             self._timers.timer_settime(self._timer, 0, self._once_after_delay, None)
+        elif time.monotonic() >= self._due:  # The timer may have fired without this.
+            self.flush()
 
     def flush(self) -> None:
         # If a signal cut its write short, `fflush` would drop the rest.
@@ -74,6 +77,6 @@ class TimedBuffer:
         finally:
             self._libc.pthread_sigmask(signal.SIG_SETMASK, self._old_signals, None)
         self._timers.timer_settime(self._timer, 0, self._never, None)
-        self.size, self._due = 0, 0.0
+        self.size, self._due = 0, None
         if failed:
             raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()))
