@@ -63,7 +63,7 @@ class LiveMemory:
 
     def mark(self) -> None:
         """From now on the kernel notes what is written, if it can."""
-        if _has_soft_dirty():
+        if has_soft_dirty():
             Path(f"/proc/{self._pid}/clear_refs").write_text(_CLEAR_SOFT_DIRTY)
 
     def _differences(self, base: Path, changes: Changes, since_marked: bool) -> Iterator[Changes]:
@@ -81,7 +81,7 @@ class LiveMemory:
         """A byte for each page, which is 1 if it may have changed."""
         entries = _pagemap(self._pid, self._address, self._pages)
         private = entries[7::_ENTRY_BYTES].translate(_IS_PRIVATE)
-        if not (since_marked and _has_soft_dirty()):
+        if not (since_marked and has_soft_dirty()):
             return private
         written = entries[6::_ENTRY_BYTES].translate(_IS_SOFT_DIRTY)
         return (int.from_bytes(private) & int.from_bytes(written)).to_bytes(self._pages)
@@ -115,7 +115,7 @@ def _pagemap(pid: int, address: int, pages: int) -> bytes:
 
 
 @functools.cache
-def _has_soft_dirty() -> bool:
+def has_soft_dirty() -> bool:
     """A kernel that was built without it takes the order to clear the bits, and then never sets one."""
     with mmap.mmap(-1, PAGE_BYTES, mmap.MAP_PRIVATE) as page:
         page[0] = 1
