@@ -11,6 +11,7 @@ from unittest import mock
 
 from contenders import storer
 from contenders.echo import Echo
+from contenders.hoarder import Hoarder
 from releases import then_and_now
 from reporting import describe_host, judge, show, timed
 
@@ -22,14 +23,6 @@ from boxwood.machines.qemu.live_memory import has_soft_dirty
 RELEASE = "053e4c4"
 ROUNDS = 11
 TIMEOUT_SECONDS = 600
-# Each page differs from all others, and they stay in the guest's memory.
-FILL = """import os
-os.system("mkdir /filled && mount -t tmpfs -o size=1100m filled /filled")
-noise = os.urandom(4088)
-with open("/filled/pages", "wb") as file:
-    for mib in range(1024):
-        file.write(b"".join((mib << 8 | page).to_bytes(8) + noise for page in range(256)))
-"""
 
 
 def releases() -> list[bool]:
@@ -57,15 +50,18 @@ def size() -> list[bool]:
         return judge("2048 MiB / 256 MiB", show(what, [each for _, each in rounds]) / usual, 1.5)
 
     print(f"this host's kernel {'has' if has_soft_dirty() else 'lacks'} soft-dirty bits")
-    tree = Supervisor("bench", [Child("small", Echo), Child("large", Echo, machine=Machine(memory_mib=2048))])
+    tree = Supervisor("bench", [Child("small", Hoarder), Child("large", Hoarder, machine=Machine(memory_mib=2048))])
     with tempfile.TemporaryDirectory() as folder, boxwood.start(tree, state_dir=folder) as system:
         small, large = system.ref("small"), system.ref("large")
-        filled = large.exec(["python3", "-c", FILL], timeout=TIMEOUT_SECONDS)
-        assert filled.exit_code == 0, filled.stderr
+        large.ask(1024, timeout=TIMEOUT_SECONDS)
         show("a snapshot of the 1024 MiB that have just been filled", [timed(large.snapshot)])
         verdicts = [in_turns("the same with 2048 MiB, half filled since it started")]
         assert large.restore(large.snapshot())
-        return [*verdicts, in_turns("the same with 2048 MiB, half filled before it woke")]
+        verdicts.append(in_turns("the same with 2048 MiB, half filled before it woke"))
+        small.exec("head -c 150000000 /dev/urandom >noise")
+        times = [storer.after_a_small_change(small) for _ in range(6)]
+        show("with 256 MiB, and 150 MB written to its disk earlier", times[1:])
+    return verdicts
 
 
 def waking() -> list[bool]:

@@ -22,6 +22,7 @@ from typing import Any, BinaryIO, cast
 import libvirt
 import libvirt_qemu
 
+from boxwood.machines.cache import sparse
 from boxwood.machines.qemu import domain as domains
 from boxwood.machines.qemu import memory, migration
 from boxwood.machines.qemu.keeper_frames import Answer, Capture, Create, Freeze, Open, Order, Thaw
@@ -108,7 +109,7 @@ class Keeper:
         with ThreadPoolExecutor(1) as beside:
             domain.suspend()  # This also makes QEMU write out all that it holds of the overlay.
             try:
-                copied = beside.submit(shutil.copyfile, order.overlay, folder / "disk.qcow2")
+                copied = beside.submit(sparse.copy, Path(order.overlay), folder / "disk.qcow2")
                 if live and order.earlier:
                     self._save_devices(domain, Path(order.earlier, "state"), folder / "state")
                     has_new_base = live.save(Path(order.earlier), folder, since_marked=order.is_latest)

@@ -13,6 +13,7 @@ import re
 from collections.abc import Iterator
 from pathlib import Path
 
+from boxwood.machines.cache import sparse
 from boxwood.machines.qemu import memory
 from boxwood.machines.qemu.memory import PAGE_BYTES, Changes
 
@@ -52,7 +53,7 @@ class LiveMemory:
             changes |= found
             if len(changes) > limit:
                 if not outgrown:
-                    memory.copy_base(base, new_base)
+                    sparse.copy(base, new_base)
                 memory.apply(changes, new_base)
                 changes, outgrown = {}, True
         if outgrown:

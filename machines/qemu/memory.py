@@ -1,10 +1,7 @@
 """A frozen machine's memory: a file that many share, its *base*, and the pages that differ from that, its *changes*."""
 
-import errno
 import mmap
-import os
 from array import array
-from collections.abc import Iterator
 from pathlib import Path
 
 from boxwood.transport.limits import MIB
@@ -40,15 +37,6 @@ def write_changes(path: Path, changes: Changes) -> None:
         file.writelines([*changes.values(), array("Q", changes)])
 
 
-def copy_base(base: Path, target: Path) -> None:
-    """The holes stay holes, and a filesystem that can share the blocks does."""
-    with base.open("rb", 0) as source, target.open("wb", 0) as copy:
-        size = copy.truncate(base.stat().st_size)
-        for start, end in _extents(source.fileno(), size):
-            while start < end:
-                start += os.copy_file_range(source.fileno(), copy.fileno(), end - start, start, start)
-
-
 def apply(changes: Changes, base: Path) -> None:
     with base.open("r+b", _BUFFER_BYTES) as file:
         following = 0
@@ -57,16 +45,3 @@ def apply(changes: Changes, base: Path) -> None:
                 file.seek(number * PAGE_BYTES)
             file.write(changes[number])
             following = number + 1
-
-
-def _extents(fd: int, size: int) -> Iterator[tuple[int, int]]:
-    end = 0
-    while end < size:
-        try:
-            start = os.lseek(fd, end, os.SEEK_DATA)
-        except OSError as error:
-            if error.errno != errno.ENXIO:
-                raise
-            return
-        end = os.lseek(fd, start, os.SEEK_HOLE)
-        yield start, end

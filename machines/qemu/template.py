@@ -13,6 +13,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from boxwood.actors.host.box.backend import Hardware
+from boxwood.machines.cache import sparse
 from boxwood.machines.cache.free_space import check_room
 from boxwood.machines.cache.workspace import Workspace
 from boxwood.machines.images.disks import Disk
@@ -92,7 +93,7 @@ class Template:
     def _write_memory(self, path: Path) -> None:
         base = self.folder / "ram"
         check_room(path.parent, base.stat().st_blocks * 512)
-        memory.copy_base(base, path)
+        sparse.copy(base, path)
         memory.apply(memory.read_changes(self.folder / "changes"), path)
         hand_to_qemu(path)
 

@@ -18,7 +18,7 @@ from boxwood.actors.host.box.backend import Hardware, Origin, Spec
 from boxwood.actors.host.reporting.journal import log
 from boxwood.actors.image import describe
 from boxwood.machines import requirements
-from boxwood.machines.cache import folders, progress
+from boxwood.machines.cache import folders, progress, sparse
 from boxwood.machines.cache.free_space import check_room
 from boxwood.machines.cache.workspace import Workspace, make_open_dir
 from boxwood.machines.guest_machine import GuestMachine
@@ -277,7 +277,7 @@ class VmFactory:
         machine = _Vm(self._workspace, self._context, keeper, template)
         try:
             overlay = template.folder / ("disk.qcow2" if mode == "copy" else "blank.qcow2")
-            shutil.copyfile(overlay, machine.folder / "disk.qcow2")
+            sparse.copy(overlay, machine.folder / "disk.qcow2")
             kernel = shutil.copyfile(template.folder / "kernel-header", machine.folder / "kernel-header")
             described = Domain(
                 name=machine.name,

@@ -100,7 +100,8 @@ class Database:
                 elif name == CHANGES:
                     trees[name] = pages.put_changes(files[BASE_MEMORY].stat().st_size, memory.read_changes(path))
                 else:
-                    trees[name] = pages.put(path, like.get(name), _page_bytes(record, name))
+                    trust = name in like and _is_stored_whole(database, like[name][0], losses)
+                    trees[name] = pages.put(path, like.get(name), _page_bytes(record, name), trust=trust)
             encoded = msgspec.json.encode(msgspec.structs.replace(record, files=trees, losses=losses))
             database.execute("INSERT INTO snapshots VALUES (?, ?)", (_id(encoded), encoded))
         return _id(encoded)
@@ -202,15 +203,25 @@ def _delete_in_steps(database: sqlite3.Connection, snapshot_ids: Sequence[str], 
 
 
 def _already_stored(database: sqlite3.Connection, record: Record, name: str, losses: int) -> Tree | None:
-    """The base disk or the base memory of the newest snapshot that has the same one, unless it may have lost pages."""
+    """The base disk or the base memory of the newest snapshot that has the same one."""
     field = {BASE_DISK: "disk_id", BASE_MEMORY: "base_id"}.get(name)
     if not (field and (value := getattr(record, field))):
         return None
-    query = "SELECT id, record FROM snapshots WHERE instr(record, ?) ORDER BY rowid DESC"
-    with closing(database.execute(query, (msgspec.json.encode(value),))) as rows:
-        others = (_decode(snapshot_id, encoded, Record) for snapshot_id, encoded in rows)
-        other = next((other for other in others if other and getattr(other, field) == value), None)
-    return other.files.get(name) if other and other.losses == losses else None
+    other = _newest_that_mentions(database, value, losses)
+    return other.files.get(name) if other and getattr(other, field) == value else None
+
+
+def _is_stored_whole(database: sqlite3.Connection, tree: Tree, losses: int) -> bool:
+    other = _newest_that_mentions(database, tree.root, losses)
+    return other is not None and tree in other.files.values()
+
+
+def _newest_that_mentions(database: sqlite3.Connection, value: str | bytes, losses: int) -> Record | None:
+    """None too if it may have lost pages since."""
+    query = "SELECT id, record FROM snapshots WHERE instr(record, ?) ORDER BY rowid DESC LIMIT 1"
+    row = database.execute(query, (msgspec.json.encode(value),)).fetchone()
+    record = _decode(row[0], row[1], Record) if row else None
+    return record if record and record.losses == losses else None
 
 
 def _page_bytes(record: Record, name: str) -> int:

@@ -4,15 +4,17 @@ import mmap
 import os
 import random
 import threading
+import time
 
 from boxwood import Box
 
 PAGE = 4096
 PATTERNS = 16
+WRITES_IN_A_BURST = 20
 
 
 class Scribbler(Box):
-    """Half of its writes are the CPU's. The other half are the disk's, which QEMU makes on its behalf."""
+    """Most of its writes are the CPU's. One in each burst is the disk's, which QEMU makes on its behalf."""
 
     def on_start(self):
         self.patterns = [bytes(PAGE), *(os.urandom(PAGE) for _ in range(PATTERNS - 1))]
@@ -27,8 +29,7 @@ class Scribbler(Box):
         """It grows by so many MiB, and says how many writes it has made and which pages are wrong."""
         with self.lock:
             self.grow(message)
-            for _ in range(100):
-                self.scribble()
+            self.scribble(100)
             wrong = [n for n, page in enumerate(self.pages) if bytes(page) != self.patterns[self.holds[n]]]
             return self.writes, wrong
 
@@ -42,17 +43,18 @@ class Scribbler(Box):
     def scribble_for_ever(self):
         while True:
             with self.lock:
-                self.scribble()
-            os.sched_yield()
+                self.scribble(WRITES_IN_A_BURST)
+            time.sleep(0.02)  # Each write by the disk leaves the guest, which is very slow on an emulated KVM host.
 
-    def scribble(self):
-        number, pattern = random.randrange(len(self.pages)), random.randrange(PATTERNS)
-        if self.writes % 2:
-            os.preadv(self.disk, [self.pages[number]], pattern * PAGE)
-        else:
-            self.pages[number][:] = self.patterns[pattern]
-        self.holds[number] = pattern
-        self.writes += 1
+    def scribble(self, count):
+        for _ in range(count):
+            number, pattern = random.randrange(len(self.pages)), random.randrange(PATTERNS)
+            if self.writes % WRITES_IN_A_BURST:
+                self.pages[number][:] = self.patterns[pattern]
+            else:
+                os.preadv(self.disk, [self.pages[number]], pattern * PAGE)
+            self.holds[number] = pattern
+            self.writes += 1
 
 
 def checked(box, grow_mib=0):
