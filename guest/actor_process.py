@@ -1,5 +1,6 @@
 """The process in which a box's class runs."""
 
+import _thread
 import faulthandler
 import gc
 import io
@@ -52,6 +53,8 @@ def run(mailbox_fd: int, channel: socket.socket, output_fd: int, source_dir: str
                         output.flush()
                 stream.send(finished)
                 channel.send(b"d")
+                if not _thread._count():  # The host now destroys the machine, so taking the process apart is a waste.
+                    channel.recv(1)
             finally:
                 os._exit(1)
 

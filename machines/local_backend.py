@@ -53,6 +53,8 @@ class _Kind:
     #: Not counting those with which the system started.
     starts: int = 0
     preloader: Preloader | None = None
+    #: No spares are begun, since they would import the libraries in a race with the preloader.
+    awaits_template: bool = False
 
     def drop(self) -> list[Future[Any]]:
         """Gives the machines to discard."""
@@ -158,22 +160,29 @@ class LocalBackend:
             self._preload(spec, kind)
         spare = next(filter(Future.done, kind.spares), None)
         if spare is None:
-            spare = kind.spares[0]
+            spare = next(iter(kind.spares), None)
             kind.wanted = max(kind.wanted, min(kind.wanted + 1, spec.members, MAX_POOL_SPARES))
-        kind.spares.remove(spare)
+        if spare:
+            kind.spares.remove(spare)
         return spare
 
     def _top_up(self, spec: Spec) -> None:
         kind = self._spares.setdefault(spec.id, _Kind())
-        while len(kind.spares) < kind.wanted:
+        while len(kind.spares) < kind.wanted and not kind.awaits_template:
             kind.spares.append(self._order(spec))
 
     def _preload(self, spec: Spec, kind: _Kind) -> None:
+        def go_on() -> None:
+            with self._lock:
+                kind.awaits_template = False
+                if self._spares.get(spec.id) is kind:
+                    self._top_up(spec)
+
         if isinstance(self.factory, VmFactory) and can_preload(spec) and not self._closed:
-            preloader = Preloader(self.factory, spec)
+            preloader = Preloader(self.factory, spec, go_on)
             with suppress(RuntimeError):  # The process is out of threads.
                 preloader.thread.start()
-                kind.preloader = preloader
+                kind.preloader, kind.awaits_template = preloader, spec.short_lived
                 self._preloading = [*filter(threading.Thread.is_alive, self._preloading), preloader.thread]
 
     def _maker_of(self, spec: Spec) -> Factory | Preloader:

@@ -1,6 +1,7 @@
 """Makes the machines of one kind of box from a template that already holds its source and its libraries."""
 
 import threading
+from collections.abc import Callable
 
 import zmq
 
@@ -24,8 +25,8 @@ def can_preload(spec: Spec) -> bool:
 class Preloader:
     """Until the template is there, or if it cannot be made, machines come from the ordinary one."""
 
-    def __init__(self, factory: VmFactory, spec: Spec) -> None:
-        self._factory, self._spec = factory, spec
+    def __init__(self, factory: VmFactory, spec: Spec, on_end: Callable[[], None] = lambda: None) -> None:
+        self._factory, self._spec, self._on_end = factory, spec, on_end
         #: Its files go when it is forgotten.
         self.template: Origin | None = None
         self._unwanted = False
@@ -55,6 +56,8 @@ class Preloader:
         except (BoxwoodError, ProtocolError, OSError, RuntimeError, zmq.ZMQError) as error:
             assert self._spec.load
             log.debug("the libraries of %s are not preloaded: %s", self._spec.load.module, error)
+        finally:
+            self._on_end()
 
     def _import_libraries(self, machine: GuestMachine) -> None:
         assert self._spec.load

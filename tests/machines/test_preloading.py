@@ -10,6 +10,7 @@ import msgspec
 import pytest
 
 from boxwood import Box, Child, Machine, Pool, Supervisor
+from boxwood.actors.host.box.backend import discard
 from boxwood.actors.message import encode
 from boxwood.agents.interpreter.machines import DEFAULT_MEMORY_MIB, IMAGE
 from boxwood.machines import local_backend
@@ -139,7 +140,7 @@ def test_a_pristine_pool_goes_over_to_a_preloaded_template_which_goes_with_the_s
         "was_clean = not os.path.exists('/root/mark'); open('/root/mark', 'w').close()\n"
         "was_clean, type(sys.modules['support.puppets'].__loader__).__name__"
     )
-    assert [pool.ask(question), pool.ask(question)] == [[True, "SourceFileLoader"]] * 2
+    assert [pool.ask(question), pool.ask(question)] == [[True, "SourceFileLoader"]] * 2  # Begun at the start.
     kind.preloader.thread.join()
     answers = [pool.ask(question) for _ in range(4)]  # A member and its spare may be from before.
     assert answers[2:] == [[True, "_ReadAhead"]] * 2
@@ -208,11 +209,14 @@ def test_a_library_that_hangs_is_given_up_and_boxes_start_as_they_did(backend):
 
 
 @pytest.mark.vm
-def test_a_library_that_hangs_does_not_hold_up_the_end(backend):
-    spec = msgspec.structs.replace(spec_of("import dice", "import time; time.sleep(9999)"), start_timeout=9999)
+def test_a_pristine_pools_spares_wait_for_its_template_or_for_that_to_be_given_up(backend):
+    spec = spec_of("import dice", "import time; time.sleep(9999)")
+    spec = msgspec.structs.replace(spec, start_timeout=9999, short_lived=True)
     backend.prepare(spec)
-    preloader = Preloader(backend.factory, spec)
-    preloader.thread.start()
-    preloader.give_up()
-    preloader.thread.join(120)
-    assert (preloader.thread.is_alive(), preloader.template) == (False, None)
+    for _ in range(3):
+        discard(backend.launch(spec))
+    kind = backend._spares[spec.id]
+    assert not kind.spares
+    kind.preloader.give_up()
+    kind.preloader.thread.join(120)
+    assert (len(kind.spares), kind.preloader.template) == (1, None)
