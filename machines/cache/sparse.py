@@ -1,4 +1,4 @@
-"""Copies large files cheaply."""
+"""Copies files that have holes. `shutil` would fill those, and some builds of Python lack `os.copy_file_range`."""
 
 import errno
 import os
@@ -7,12 +7,13 @@ from pathlib import Path
 
 
 def copy(path: Path, target: Path) -> None:
-    """The holes stay holes, and a filesystem that can share the blocks does."""
+    """The holes stay holes."""
     with path.open("rb", 0) as source, target.open("wb", 0) as result:
         size = result.truncate(path.stat().st_size)
         for start, end in _extents(source.fileno(), size):
+            result.seek(start)
             while start < end:
-                if not (copied := os.copy_file_range(source.fileno(), result.fileno(), end - start, start, start)):
+                if not (copied := os.sendfile(result.fileno(), source.fileno(), start, end - start)):
                     raise OSError(errno.EIO, f"{path} shrank while it was copied")
                 start += copied
 
