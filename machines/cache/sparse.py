@@ -18,6 +18,10 @@ def copy(path: Path, target: Path) -> None:
                 start += copied
 
 
+def used_bytes(path: Path) -> int:
+    return path.stat().st_blocks * 512
+
+
 def _extents(fd: int, size: int) -> Iterator[tuple[int, int]]:
     end = 0
     while end < size:

@@ -17,7 +17,7 @@ from boxwood.machines.cluster.member import Member
 from boxwood.machines.images import disks, initramfs
 from boxwood.machines.images.disks import Disk
 from boxwood.machines.images.interpreter import Python
-from boxwood.machines.qemu.template import FILES, WHOLE_MEMORY, Platform, Template
+from boxwood.machines.qemu.template import FILES, Platform, Template
 from boxwood.transport.limits import MIB
 
 
@@ -116,6 +116,6 @@ def _send(member: Member, folder: Path, id: str, what: str) -> None:
     moved = sum(
         blocks.copy(functools.partial(blocks.read, file), functools.partial(member.call, "write", id, file.name))
         for file in folder.iterdir()
-        if file.name != folders.ABOUT and not file.name.startswith(WHOLE_MEMORY)
+        if file.name != folders.ABOUT
     )
     log.info("sent %s to the node %s: %.1f MiB", what, member.node.name, moved / MIB, extra={"sent_bytes": moved})

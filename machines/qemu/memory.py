@@ -4,6 +4,7 @@ import mmap
 from array import array
 from pathlib import Path
 
+from boxwood.machines.cache import sparse
 from boxwood.transport.limits import MIB
 
 PAGE_BYTES = 4096
@@ -19,7 +20,7 @@ _BUFFER_BYTES = 256 * 1024
 
 def most_changes(base: Path) -> int:
     """Every copy and every snapshot handles all of the changes. Beyond this many pages, a new base costs less."""
-    return max(48 * MIB, base.stat().st_blocks * 512 // 16) // PAGE_BYTES
+    return max(48 * MIB, sparse.used_bytes(base) // 16) // PAGE_BYTES
 
 
 def read_changes(path: Path) -> Changes:

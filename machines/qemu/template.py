@@ -27,8 +27,8 @@ BASE_FILES = ("ram", BASE_ID)
 #: Its memory apart, what a copy needs beside the disk under its overlay.
 OTHER_FILES = ("state", "disk.qcow2", "kernel-header")
 FILES = (*BASE_FILES, "changes", *OTHER_FILES)
-#: Its base with its changes in it, once somebody has asked for that.
-WHOLE_MEMORY = "whole-ram"
+# Its base with its changes in it, once somebody has asked for that.
+_WHOLE_MEMORY = "whole-ram"
 
 
 class Platform(NamedTuple):
@@ -70,7 +70,7 @@ class Template:
     def whole_memory(self) -> Path:
         """Copies that map this share the changes too."""
         with self._lock:
-            whole, draft = self.folder / WHOLE_MEMORY, self.folder / f"{WHOLE_MEMORY}.draft"
+            whole, draft = self.folder / _WHOLE_MEMORY, self.folder / f"{_WHOLE_MEMORY}.draft"
             if not whole.exists():
                 try:
                     self._write_memory(draft)
@@ -92,7 +92,7 @@ class Template:
 
     def _write_memory(self, path: Path) -> None:
         base = self.folder / "ram"
-        check_room(path.parent, base.stat().st_blocks * 512)
+        check_room(path.parent, sparse.used_bytes(base))
         sparse.copy(base, path)
         memory.apply(memory.read_changes(self.folder / "changes"), path)
         hand_to_qemu(path)

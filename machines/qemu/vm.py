@@ -36,8 +36,8 @@ from boxwood.transport.limits import MIB
 # machine never reads. The kernel's header is enough to give it the same devices.
 _KERNEL_HEADER_BYTES = 64 * 1024
 _CONNECT_SECONDS = 30
-# A template with more changes than this gets a file of its whole memory once it has a second copy.
-_UNSHARED_CHANGES_BYTES = 2 * MIB
+# A template gets a file of its whole memory once the changes loaded into its copies come to this part of its base.
+_MOST_UNSHARED = 1 / 8
 _SHAPING_A_TEMPLATE = ("vm.py", "domain.py", "keeper_main.py")
 
 _tsc_khz = functools.cache(hypervisor.tsc_khz)
@@ -136,7 +136,7 @@ class VmFactory:
             _mention_emulation()
         self._emulator = hypervisor.qemu_path()
         self._templates: dict[Hardware, Template] = {}
-        self._copied: weakref.WeakSet[Template] = weakref.WeakSet()
+        self._copies: weakref.WeakKeyDictionary[Template, int] = weakref.WeakKeyDictionary()
         self._lock = threading.Lock()
         self._keeper: Keeper | None = Keeper(workspace)
 
@@ -265,9 +265,9 @@ class VmFactory:
     def _whole_memory(self, template: Template) -> Path | None:
         """One copy starts soonest from the base, with the changes loaded on top. Many had better share them."""
         with self._lock:
-            is_first = template not in self._copied
-            self._copied.add(template)
-        if not is_first and (template.folder / "changes").stat().st_size > _UNSHARED_CHANGES_BYTES:
+            self._copies[template] = copies = self._copies.get(template, 0) + 1
+        changes, base = (template.folder / name for name in ("changes", "ram"))
+        if copies > 1 and copies * changes.stat().st_size > _MOST_UNSHARED * sparse.used_bytes(base):
             with suppress(OSError):  # The disk is full.
                 return template.whole_memory()
         return None
