@@ -41,6 +41,7 @@ class LiveMemory:
         self._address = _address_of_base(pid, size)
         self._buffer = ctypes.create_string_buffer(_PAGES_AT_ONCE * PAGE_BYTES)
         self._read(0, 1)
+        _pagemap(pid, self._address, 1)
 
     def save(self, earlier: Path, folder: Path, *, since_marked: bool) -> bool:
         """Fill `changes` in `folder`, given the memory as it was in the folder `earlier`.

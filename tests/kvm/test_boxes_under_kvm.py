@@ -14,7 +14,7 @@ import pytest
 import boxwood
 from boxwood import ActorCrashed, Child, Machine, Mount, Network, Supervisor
 from boxwood.machines.cache import home
-from boxwood.machines.qemu import accelerator, cpu, memory
+from boxwood.machines.qemu import accelerator, cpu, live_memory, memory
 from boxwood.machines.snapshots.database import Database
 from boxwood.testing import restart_of
 
@@ -131,6 +131,7 @@ def test_a_restore_brings_back_memory_processes_and_files(host, box):
 def test_memory_reads_back_as_it_was_written_under_load(host, grow_mib):
     root = host.system.supervisor("root")
     box = under_kvm(root.start_child(Child("scribbler", Scribbler, restart="temporary")))
+    assert live_memory.has_soft_dirty(), "no other test covers a kernel that has CONFIG_MEM_SOFT_DIRTY"
     checked(box, grow_mib)
     (base,) = {Database(host.state).record(each.id).base_id for each in copy_in_every_way(box)}
     assert base.startswith(memory.BOOTED) == (not grow_mib)
