@@ -94,14 +94,14 @@ class Database:
             # The records and pages of format 1 are valid as they are.
             database.execute(f"PRAGMA user_version = {FORMAT_VERSION}")
             losses = pages.losses
+            like = _still_stored(database, like, losses)
             for name, path in files.items():
                 if stored := _already_stored(database, record, name, losses):
                     trees[name] = stored
                 elif name == CHANGES:
                     trees[name] = pages.put_changes(files[BASE_MEMORY].stat().st_size, memory.read_changes(path))
                 else:
-                    trust = name in like and _is_stored_whole(database, like[name][0], losses)
-                    trees[name] = pages.put(path, like.get(name), _page_bytes(record, name), trust=trust)
+                    trees[name] = pages.put(path, like.get(name), _page_bytes(record, name))
             encoded = msgspec.json.encode(msgspec.structs.replace(record, files=trees, losses=losses))
             database.execute("INSERT INTO snapshots VALUES (?, ?)", (_id(encoded), encoded))
         return _id(encoded)
@@ -110,6 +110,7 @@ class Database:
         with self._opened(f"the snapshot {snapshot_id} cannot be read") as database:
             trees, pages = self._record(database, snapshot_id).files, self._pages(database)
             database.executescript(f"PRAGMA mmap_size = {1 << 40}; BEGIN;")  # Both spare system calls.
+            like = _still_stored(database, like, pages.losses)
             try:
                 for name, path in files.items():
                     if name == CHANGES:
@@ -211,9 +212,10 @@ def _already_stored(database: sqlite3.Connection, record: Record, name: str, los
     return other.files.get(name) if other and getattr(other, field) == value else None
 
 
-def _is_stored_whole(database: sqlite3.Connection, tree: Tree, losses: int) -> bool:
-    other = _newest_that_mentions(database, tree.root, losses)
-    return other is not None and tree in other.files.values()
+def _still_stored(database: sqlite3.Connection, like: Mapping[str, Baseline], losses: int) -> dict[str, Baseline]:
+    """Their snapshot may have been deleted, or found damaged."""
+    holders = {name: _newest_that_mentions(database, tree.root, losses) for name, (tree, _) in like.items()}
+    return {name: like[name] for name, holder in holders.items() if holder and like[name][0] in holder.files.values()}
 
 
 def _newest_that_mentions(database: sqlite3.Connection, value: str | bytes, losses: int) -> Record | None:

@@ -49,7 +49,7 @@ class Tree(msgspec.Struct, frozen=True):
         return self.page * int(_FANOUT**height)
 
 
-#: A stored file that is also at hand. What another shares with it need be neither hashed nor decompressed.
+#: A file that is stored whole, and also at hand. What another shares with it need be neither hashed nor decompressed.
 Baseline = tuple[Tree, Path]
 
 
@@ -57,8 +57,6 @@ class _OpenFile(NamedTuple):
     tree: Tree
     fd: int
     baseline_fd: int
-    #: No page of the baseline is missing from the table.
-    is_baseline_whole: bool = False
 
 
 class Damaged(Exception):
@@ -78,12 +76,11 @@ class Pages:
         """How often damaged pages have been found. A tree that was stored before the latest time may lack some."""
         return int(self._execute("PRAGMA application_id", [])[0][0])
 
-    def put(self, path: Path, like: Baseline | None = None, page_bytes: int = PAGE_BYTES, *, trust: bool) -> Tree:
-        """With `trust`, all the pages of `like` are known to be stored."""
+    def put(self, path: Path, like: Baseline | None = None, page_bytes: int = PAGE_BYTES) -> Tree:
         with path.open("rb", 0) as file:
             tree = Tree(os.fstat(file.fileno()).st_size, _HOLE, page_bytes)
             with _opened(like, tree) as (like_root, like_fd):
-                root = self._put(_OpenFile(tree, file.fileno(), like_fd, trust), like_root, tree.height, 0)
+                root = self._put(_OpenFile(tree, file.fileno(), like_fd), like_root, tree.height, 0)
         return msgspec.structs.replace(tree, root=root)
 
     def get(self, tree: Tree, path: Path, like: Baseline | None = None) -> None:
@@ -135,7 +132,7 @@ class Pages:
     def _put(self, file: _OpenFile, like: bytes, height: int, offset: int) -> bytes:
         if _is_hole(file.fd, offset, file.tree.span(height)):
             return _HOLE
-        if height == 1 and file.is_baseline_whole and like != _HOLE:
+        if height == 1 and like != _HOLE:
             ours, theirs = (os.pread(fd, file.tree.span(1), offset) for fd in (file.fd, file.baseline_fd))
             if ours == theirs:
                 return like

@@ -100,12 +100,12 @@ class SnapshotStore:
 
     def _extract(self, snapshot_id: str, record: Record, disk: Disk) -> Template:
         """A base that is already unpacked is shared, so that only the changes are read."""
-        check_room(self._workspace.path, sum(record.files[name].size for name in (BASE_MEMORY, *OTHER_FILES)))
         template = Template.temporary(self._workspace, record.hardware, disk, suspended=True, level=record.level)
         folder, latest, base = template.folder, self._latest, record.base_id or snapshot_id
         files = _stored_files(folder)
         if self._link_base(base, folder):
             del files[BASE_MEMORY]
+        check_room(folder, sum(record.files[name].size for name in files if name != CHANGES))
         (folder / BASE_ID).write_text(base)
         self._process.run(self._store.extract, snapshot_id, files, _like(latest))
         for name in FILES:

@@ -80,6 +80,7 @@ def test_a_file_comes_back_whole_whatever_it_is_likened_to(
         Database(folder).delete([first_id])
     second_id = save(folder, second, like, base_id=f"{other_kind}2")
     assert load(folder, second_id) == load(folder, second_id, like) == second
+    assert Database(folder).record(save(folder, b"")).losses == 0
 
 
 changes = st.dictionaries(st.integers(0, 199), st.sampled_from([bytes(PAGE), b"a" * PAGE, noise(1, 1)]))
