@@ -4,7 +4,6 @@ Only those can be imported ahead of it. A later one may depend on what that code
 """
 
 import ast
-import warnings
 from collections.abc import Iterator
 from contextlib import suppress
 from pathlib import PurePosixPath
@@ -49,10 +48,7 @@ class _Reader:
         if name in self.leading:
             return
         self.leading[name] = path
-        with warnings.catch_warnings():
-            warnings.simplefilter("ignore")
-            tree = ast.parse(self._files[path])
-        for statement in tree.body:
+        for statement in ast.parse(self._files[path], path).body:
             for module, names in _imports_of(statement, PurePosixPath(path)):
                 self.follow(module, names)
 
