@@ -122,6 +122,8 @@ def _reseed() -> None:
         seed()
     if add := getattr(sys.modules.get("_ssl"), "RAND_add", None):
         add(os.urandom(32), 32)
+    with suppress(KeyError, AttributeError):  # Its wheels have an OpenSSL of their own.
+        sys.modules["cryptography.hazmat.bindings._rust"]._openssl.lib.RAND_add(os.urandom(32), 32, 32)
 
 
 def _take_standard_streams(output_fd: int) -> None:

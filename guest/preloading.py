@@ -2,17 +2,24 @@
 
 import _thread
 import importlib.util
+import mmap
 import os
 import random
+import re
 import sys
 import weakref
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from importlib.machinery import ModuleSpec, SourceFileLoader
+from pathlib import Path
 from types import CodeType
 from typing import Any
 
 from boxwood.transport.frames import Preload
+
+# Such a library keeps a generator of keys, which we cannot reseed. It is a file of its own, or part of a module.
+_CRYPTOGRAPHIC_FILE = re.compile(r"lib(ssl|crypto|gnutls|gcrypt|nss3|mbedcrypto|wolfssl)\b")
+_CRYPTOGRAPHIC_CODE = (b"RAND_bytes", b"boringssl", b"libcrypto")
 
 
 class Libraries:
@@ -20,12 +27,14 @@ class Libraries:
 
     def __init__(self, preload: Preload) -> None:
         self._unseeded: weakref.WeakSet[random.Random] = weakref.WeakSet()
-        known = set(sys.modules)
+        known, known_files = set(sys.modules), _mapped_files()
         with _refusing(set(preload.own_modules)), self._noting_generators():
             for module, names in preload.imports:
                 __import__(module, fromlist=names)
         #: False if every machine has them imported anyway.
         self.are_new = not known.issuperset(sys.modules)
+        if file := next(filter(_may_generate_keys, _mapped_files() - known_files), None):
+            raise RuntimeError(f"{file.name} may give each copy the same keys")
         if _thread._count():
             raise RuntimeError("a library started a thread")
         with suppress(ChildProcessError):
@@ -47,17 +56,21 @@ class Libraries:
     @contextmanager
     def _noting_generators(self) -> Iterator[None]:
         """Those with a fixed seed are the same in every process, and must stay so."""
-        seed = random.Random.seed
+        seed, setstate = random.Random.seed, random.Random.setstate
 
         def note_and_seed(generator: random.Random, a: Any = None, version: int = 2) -> None:
             (self._unseeded.add if a is None else self._unseeded.discard)(generator)
             seed(generator, a, version)
 
-        random.Random.seed = note_and_seed  # type: ignore[method-assign, assignment]
+        def note_and_set(generator: random.Random, state: Any) -> None:
+            self._unseeded.discard(generator)
+            setstate(generator, state)
+
+        random.Random.seed, random.Random.setstate = note_and_seed, note_and_set  # type: ignore[method-assign, assignment]
         try:
             yield
         finally:
-            random.Random.seed = seed  # type: ignore[method-assign]
+            random.Random.seed, random.Random.setstate = seed, setstate  # type: ignore[method-assign]
 
 
 class OwnModules:
@@ -82,6 +95,20 @@ class _ReadAhead(SourceFileLoader):
     def get_code(self, fullname: str) -> CodeType | None:
         code, self._code = self._code, None
         return code or super().get_code(fullname)
+
+
+def _mapped_files() -> set[Path]:
+    return {Path(file) for file in re.findall(r"(?m) r-xp .*? (/.*)$", Path("/proc/self/maps").read_text())}
+
+
+def _may_generate_keys(file: Path) -> bool:
+    """Python's own OpenSSL does not count, since each copy reseeds that."""
+    if file.name.startswith(("_ssl.", "libssl.so", "libcrypto.so")):
+        return "_ssl" not in sys.modules
+    if file.name.startswith("lib"):
+        return bool(_CRYPTOGRAPHIC_FILE.match(file.name))
+    with file.open("rb") as opened, mmap.mmap(opened.fileno(), 0, prot=mmap.PROT_READ) as code:
+        return any(code.find(mark) >= 0 for mark in _CRYPTOGRAPHIC_CODE)
 
 
 @contextmanager

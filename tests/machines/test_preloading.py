@@ -64,6 +64,12 @@ IMPORTED_AT, FLAVOUR = time.time_ns(), os.environ["FLAVOUR"]
 unseeded, seeded = random.Random(), random.Random(7)
 platform.node(), tempfile.mktemp(), ssl.RAND_bytes(8)
 """
+# To the preloader, this is a library with an OpenSSL of its own, whose keys would be the same in each copy.
+NATIVE = """
+import ctypes, pathlib
+pathlib.Path("/{name}").write_bytes(pathlib.Path("/usr/lib/x86_64-linux-gnu/libz.so.1").read_bytes() + {mark})
+ctypes.CDLL("/{name}")
+"""
 
 
 def spec_of(source, library, machine=None):
@@ -192,6 +198,8 @@ def test_copies_share_the_import_of_a_library_but_run_the_users_module_and_draw_
         ("import threading; threading.Thread(target=threading.Event().wait).start()", "did not finish"),
         ("import subprocess; child = subprocess.Popen(['sleep', '999'])", "did not finish"),
         ("try: import settings\nexcept BaseException: pass", "imports settings"),
+        (NATIVE.format(name="libcrypto-1234.so.3", mark=b""), "did not finish"),
+        (NATIVE.format(name="_rust.abi3.so", mark=b"RAND_bytes"), "did not finish"),
     ],
 )
 @pytest.mark.vm
@@ -199,6 +207,11 @@ def test_a_library_that_a_copy_could_not_stand_in_for_is_not_preloaded(backend, 
     caplog.set_level(logging.DEBUG, "boxwood")
     assert preloaded(backend, spec_of("import dice", library)).template is None
     assert reason in caplog.text
+
+
+@pytest.mark.vm
+def test_other_native_code_is_preloaded(backend):
+    assert preloaded(backend, spec_of("import dice", NATIVE.format(name="_plain.abi3.so", mark=b""))).template
 
 
 @pytest.mark.vm
