@@ -3,6 +3,7 @@ import threading
 
 import psutil
 import pytest
+import zmq
 
 from support.soak import Soak, keepers, qemus, soaking
 
@@ -11,6 +12,7 @@ pytestmark = pytest.mark.vm
 
 def test_every_fault_in_turn_loses_no_message_and_leaves_nothing_behind():
     me = psutil.Process()
+    zmq.Frame(b"", copy=False, track=True)  # Starts the thread and the sockets that pyzmq then keeps for good.
     threads, descriptors = set(threading.enumerate()), me.num_fds()
     with soaking(seed=1) as soak:
         for fault in soak.random.sample(Soak.FAULTS, len(Soak.FAULTS)):
