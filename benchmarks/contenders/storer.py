@@ -5,8 +5,6 @@ import sys
 import tempfile
 import time
 
-from reporting import timed
-
 import boxwood
 from contenders.echo import Echo
 
@@ -19,7 +17,9 @@ _TREE = boxwood.Supervisor("bench", [boxwood.Child("echo", Echo)])
 
 def after_a_small_change(box: boxwood.BoxRef) -> float:
     box.exec("date +%N >small")
-    return timed(box.snapshot)
+    began = time.perf_counter()
+    box.snapshot()
+    return time.perf_counter() - began
 
 
 def first_of_an_image(_: boxwood.BoxRef) -> float:
