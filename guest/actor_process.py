@@ -19,12 +19,13 @@ from boxwood.actors.message import encode
 from boxwood.actors.runner import Runner
 from boxwood.actors.signatures import decode_arguments
 from boxwood.guest import loader, log_forwarding
-from boxwood.guest.batching_link import BatchingLink
 from boxwood.guest.context import GuestContext
 from boxwood.guest.locator import Locator
 from boxwood.guest.preloading import Libraries, OwnModules
-from boxwood.transport.frames import Assign, Batch, Deliver, Finished, Hold, Load, Preload, Start, Stop
+from boxwood.transport.blocking_link import BlockingLink
+from boxwood.transport.frames import Assign, Batch, Deliver, Finished, Hold, Load, Preload, Start, Stop, ToActor
 from boxwood.transport.framing import pack
+from boxwood.transport.limits import MAX_MAILBOX_FRAME_BYTES
 
 _WARM_UP_FILE = "warm_up.py"
 _WARM_UP_SOURCE = b"""
@@ -42,7 +43,7 @@ def run(mailbox_fd: int, channel: socket.socket, output_fd: int, source_dir: str
     try:
         location.in_box = True
         _take_standard_streams(output_fd)
-        stream = BatchingLink(mailbox_fd)
+        stream: BlockingLink[ToActor] = BlockingLink(mailbox_fd, ToActor, MAX_MAILBOX_FRAME_BYTES)
 
         def finish(finished: Finished) -> NoReturn:
             try:
@@ -106,7 +107,7 @@ def _warm_up(source_dir: str) -> None:
         ]
         theirs.sendall(b"".join(map(pack, [*script, *asks, Stop()])))
         _live(
-            GuestContext(BatchingLink(ours.fileno()), lambda _: os._exit(1)),
+            GuestContext(BlockingLink(ours.fileno(), ToActor, MAX_MAILBOX_FRAME_BYTES), lambda _: os._exit(1)),
             source_dir,
         )
     sys.path.remove(source_dir)
@@ -170,8 +171,7 @@ def _live(
             with nullcontext() if delivery.concurrent else context.listening():
                 finished = runner.assign(delivery)
         elif type(delivery) is Batch:
-            with context.batching():
-                finished = runner.begin(delivery.orders)
+            finished = runner.begin(delivery.orders)
         elif type(delivery) is not Hold:
             finished = runner.handle(delivery)  # type: ignore[arg-type]  # The host sends no other frame now.
         elif resume := context.hold():

@@ -7,13 +7,14 @@ from collections import OrderedDict, deque
 from collections.abc import Callable, Iterator
 from concurrent.futures import Future
 from contextlib import contextmanager
+from typing import Any
 
 import msgspec
 
 from boxwood.actors import crash, futures
 from boxwood.actors.errors import BoxwoodError, NotAllowed, from_wire
 from boxwood.actors.ref import Ref
-from boxwood.guest.batching_link import BatchingLink
+from boxwood.transport.blocking_link import BlockingLink
 from boxwood.transport.frames import (
     Abandon,
     Blame,
@@ -30,7 +31,7 @@ from boxwood.transport.frames import (
     Resume,
     ToActor,
 )
-from boxwood.transport.framing import PLACEHOLDER
+from boxwood.transport.framing import PLACEHOLDER, Frame
 from boxwood.transport.limits import LARGE_BYTES, MAX_OPEN_CALLS
 from boxwood.transport.requests import Request, Withdraw
 
@@ -47,11 +48,9 @@ class GuestContext:
     runs an event loop or is `listening`. A crash on another thread goes to `finish`, which must end the process.
     """
 
-    def __init__(self, stream: BatchingLink, finish: Callable[[Finished], object]) -> None:
+    def __init__(self, stream: BlockingLink[ToActor], finish: Callable[[Finished], object]) -> None:
         self._finish = finish
         self._stream = stream
-        #: Within this, the answers of concurrent handlers share a write.
-        self.batching = stream.batching
         self._forked = False
         os.register_at_fork(after_in_child=self._note_fork)
         self._ids = itertools.count()
@@ -129,25 +128,23 @@ class GuestContext:
             self._stream.send(done)
 
     def item(self, number: int, payload: bytes) -> None:
-        if self._forked:
-            self.leave_if_forked()
-        if len(payload) >= LARGE_BYTES:
-            self._stream.send_around(Item(number, PLACEHOLDER), payload)
-        else:
-            self._stream.send(Item(number, payload))
+        self._send_numbered(Item, number, payload)
 
     def handled(self, number: int, outcome: bytes | Refusal) -> None:
-        if self._forked:
-            self.leave_if_forked()
-        if type(outcome) is bytes and len(outcome) >= LARGE_BYTES:
-            self._stream.send_around(Handled(number, PLACEHOLDER), outcome)
-        else:
-            self._stream.send_soon(Handled(number, outcome))
+        self._send_numbered(Handled, number, outcome)
 
     def crashed(self, number: int, finished: Finished) -> None:
         self.leave_if_forked()
         self._stream.send(Blame(number))
         self._finish(finished)
+
+    def _send_numbered(self, kind: Callable[[int, Any], Frame], number: int, outcome: bytes | Refusal) -> None:
+        if self._forked:
+            self.leave_if_forked()
+        if type(outcome) is bytes and len(outcome) >= LARGE_BYTES:
+            self._stream.send_around(kind(number, PLACEHOLDER), outcome)
+        else:
+            self._stream.send(kind(number, outcome))
 
     def leave_if_forked(self) -> None:
         """A copy made by `os.fork()` that returns from a hook must not answer in the actor's place."""

@@ -34,13 +34,14 @@ class BlockingLink(Generic[F]):
     def send(self, frame: Frame) -> None:
         packed = pack(frame)
         with self._sending:
-            self._write(packed)
+            sent = os.write(self.fd, packed)
+            while sent < len(packed):
+                sent += os.write(self.fd, memoryview(packed)[sent:])
 
     def send_around(self, frame: Frame, payload: bytes) -> None:
         """See `pack_around`."""
         size = _SMALL_WRITE_BYTES if len(payload) > _HUGE_BYTES else LARGE_BYTES
         with self._sending:
-            self._before_writing()
             for piece in pack_around(frame, payload):
                 unsent = memoryview(piece)
                 while unsent:
@@ -71,15 +72,6 @@ class BlockingLink(Generic[F]):
         """The frames that a single read completes, for a caller that polls."""
         self._read()
         return list(iter(self._unpacker.pop, None))
-
-    def _write(self, packed: bytes | bytearray) -> None:
-        self._before_writing()
-        sent = os.write(self.fd, packed)
-        while sent < len(packed):
-            sent += os.write(self.fd, memoryview(packed)[sent:])
-
-    def _before_writing(self) -> None:
-        """For a kind of link that holds frames back."""
 
     def _receive_large(self) -> F:
         """Into a mapping of its own. A buffer that grew on the heap would leave as much again behind it."""

@@ -11,7 +11,7 @@ from boxwood.transport.text import clip
 HEADER = struct.Struct("!I")
 # Bound once, since under emulation each lookup shows in the time of an ask.
 _HEADER_BYTES, _read_header, _write_header = HEADER.size, HEADER.unpack_from, HEADER.pack_into
-_encode_into, _encode, _header = msgspec.msgpack.Encoder().encode_into, msgspec.msgpack.encode, HEADER.pack
+_encode_into = msgspec.msgpack.Encoder().encode_into
 
 _BINARY_32 = b"\xc6"
 
@@ -37,12 +37,6 @@ def pack(frame: Frame) -> bytearray:
     _encode_into(frame, buffer, _HEADER_BYTES)
     _write_header(buffer, 0, len(buffer) - _HEADER_BYTES)
     return buffer
-
-
-def pack_small(frame: Frame) -> bytes:
-    """Quicker than `pack`, but it copies the frame once more."""
-    body = _encode(frame)
-    return _header(len(body)) + body
 
 
 def pack_around(frame: Frame, payload: bytes) -> tuple[bytes, ...]:

@@ -53,8 +53,8 @@ class Threads:
             # After so long, the lock may have been taken by force, from a handler that was just about to begin.
             # So wait until the thread stays with one.
             if time.monotonic() - handed_at >= (interval := sys.getswitchinterval()):
-                while left > (left := length_hint(rest)) and not shift.ended.acquire(timeout=interval):
-                    pass
+                while (now_left := length_hint(rest)) < left and not shift.ended.acquire(timeout=interval):
+                    left = now_left
             shift.is_in_charge = False
 
     def running(self, number: int) -> threading.Thread | None:

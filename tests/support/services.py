@@ -152,10 +152,8 @@ class Service:
         ctypes.PyDLL(None).sleep(1000)
 
     @exposed
-    def fork_and_exit(self) -> None:
-        if not (child := os.fork()):
-            ctypes.CDLL(None).exit(0)  # It flushes the C library's files.
-        os.waitpid(child, 0)
+    def end_the_process(self) -> None:
+        os._exit(3)
 
     @exposed
     def crash(self) -> None:

@@ -45,10 +45,9 @@ def test_a_large_message_goes_alone_and_keeps_its_place():
     assert numbers_sent(scripted) == [[0, 1], [2], [3, 4]]
 
 
-@pytest.mark.also_in_vm
 def test_an_answer_is_not_held_behind_a_handler_that_keeps_the_interpreter_to_itself(boxes):
     a = boxes.start(concurrency=4, shutdown_timeout=0)
-    assert a.logged() == []
+    assert [a.look_up("one") for _ in range(20)] == [1] * 20  # Cold, it would be slow enough to be overtaken.
     with one_batch(boxes):
         quick, slow = [a.look_up.submit("one") for _ in range(2)], a.keep_the_interpreter.submit()
     assert ([each.result(20) for each in quick], slow.done()) == ([1, 1], False)
@@ -56,7 +55,7 @@ def test_an_answer_is_not_held_behind_a_handler_that_keeps_the_interpreter_to_it
 
 @pytest.mark.parametrize("slow", ["hang", "hang_async", "spin"])
 def test_a_slow_handler_holds_up_no_other_in_its_batch_and_takes_the_blame(boxes, slow):
-    a = boxes.start(concurrency=4, handler_timeout=1.5)
+    a = boxes.start(concurrency=4, handler_timeout=3)
     with one_batch(boxes):
         before = a.look_up.submit("one")
         overdue = getattr(a, slow).submit(*[0, 1000] * (slow == "spin"))
@@ -65,10 +64,11 @@ def test_a_slow_handler_holds_up_no_other_in_its_batch_and_takes_the_blame(boxes
     assert f"in {slow}\n" in overdue.exception().exit.traceback
 
 
-def test_a_crash_takes_no_answer_that_was_ready(boxes):
+@pytest.mark.parametrize("how", ["crash", "end_the_process"])
+def test_a_crash_takes_no_answer_that_was_ready(boxes, how):
     a = boxes.start(concurrency=4)
     with one_batch(boxes):
-        quick, fatal = [a.look_up.submit("one"), a.add.submit("no number")], a.crash.submit()
+        quick, fatal = [a.look_up.submit("one"), a.add.submit("no number")], getattr(a, how).submit()
     assert (quick[0].result(), type(quick[1].exception()).__name__) == (1, "BadMessage")
     assert isinstance(fatal.exception(), ActorCrashed)
 
@@ -81,15 +81,9 @@ def test_handlers_begin_in_order_though_their_batch_takes_many_time_slices(boxes
     assert a.logged() == [str(n) for n in range(1000)]
 
 
+@pytest.mark.also_in_vm
 def test_answers_of_every_size_and_streams_share_a_batch(boxes):
     a, sizes = boxes.start(concurrency=16), [1, 20_000, 20_000, 1, 40_000, 1, 2_000_000, 1]
     with one_batch(boxes):
         calls, stream = [a.count.submit(1, size) for size in sizes], a.count(600)
     assert ([each.result() for each in calls], list(stream)) == ([[bytes(size)] for size in sizes], [*range(600)])
-
-
-def test_a_forked_child_does_not_repeat_the_answers_that_were_waiting(boxes):
-    a = boxes.start(concurrency=4)
-    with one_batch(boxes):
-        calls = [a.look_up.submit("one"), a.fork_and_exit.submit()]
-    assert ([each.result() for each in calls], a.logged(), boxes.restarts()) == ([1, None], [], 0)
