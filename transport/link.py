@@ -207,6 +207,7 @@ class Link(Generic[F]):
         self._door.close()
         # A dead box's cell is remembered, and must not keep a guest's last 66 MiB with it.
         self._unpacker.clear()
-        self.arriving = None
+        if self.arriving:
+            self.arriving.discard()
         self.uncork()
         self._unsent.clear()
