@@ -6,7 +6,9 @@ import pytest
 
 from boxwood import ActorCrashed, Child, MailboxFull, NoSuchActor
 from boxwood.actors.host.mail import router
-from boxwood.actors.host.mail.mailbox import StandIn
+from boxwood.actors.host.mail.mailbox import Letter, StandIn
+from boxwood.actors.message import encode
+from boxwood.transport.frames import Deliver
 from boxwood.transport.limits import MIB
 
 from support.puppets import HostPuppet
@@ -37,6 +39,28 @@ def test_a_large_tell_waits_for_room_in_its_box(box_stage):
     await_stand_in(system)
     box_stage.gate.set()
     assert (telling.result(), system.ref("full").ask("self.seen")) == (None, ["first", "large"])
+
+
+def test_the_room_that_a_large_tell_has_waited_for_goes_to_no_later_one(box_stage):
+    system = start_with_a_full_mailbox(box_stage)
+    telling, full = system.ref("a").submit(TELL), system._runtime.router.find("full")
+    await_stand_in(system)
+    later = system._runtime.router.send(full, Letter(Deliver(None, encode("self.seen.append('later')"), False), 30))
+    box_stage.gate.set()
+    assert (telling.result(), later.result()) == (None, b"")
+    assert (system.ref("full").ask("self.seen"), full.mailbox.stand_ins) == (["first", "large", "later"], ())
+
+
+def test_room_is_not_kept_for_ever_for_a_tell_that_never_arrives(host_stage, monkeypatch):
+    system = start_with_a_full_mailbox(host_stage)
+    full = system._runtime.router.find("full")
+    room = system._runtime.router.send(full, StandIn("a", PADDING))
+    monkeypatch.setattr(router, "WAIT_FOR_ROOM_SECONDS", 0.05)
+    host_stage.gate.set()
+    assert room.result() == b""
+    while full.mailbox.stand_ins:
+        threading.Event().wait(0.001)
+    assert system.ref("full").ask("self.seen") == ["first"]
 
 
 def test_one_that_finds_none_is_refused_and_the_box_goes_on(box_stage, monkeypatch):

@@ -130,7 +130,7 @@ class HostContext:
     def room_for(self, name: str, size: int) -> Future[bytes]:
         """Wait in line as a tell of this size would. Any error but `MailboxFull` is left for the tell to meet."""
         try:
-            return self.router.send(self._recipient(name), StandIn(size))
+            return self.router.send(self._recipient(name), StandIn(self._name, size))
         except BoxwoodError:
             return ACCEPTED
 

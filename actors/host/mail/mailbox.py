@@ -66,12 +66,16 @@ class Letter:
 
 
 class StandIn(Letter):
-    """Waits for room in place of a letter that has yet to be read. It never joins the queue."""
+    """Waits for room in place of a letter that has yet to be read. The room that it gets is kept for that."""
 
-    __slots__ = ()
+    __slots__ = ("sender",)
 
-    def __init__(self, size: int) -> None:
+    def __init__(self, sender: str | None, size: int) -> None:
         super().__init__(lambda _: None, size)
+        self.sender = sender
+
+    def is_for(self, letter: Letter) -> bool:
+        return (getattr(letter.delivery, "sender", None), letter.size) == (self.sender, self.size)
 
 
 class Posted(enum.Enum):
@@ -100,6 +104,8 @@ class Mailbox:
         self._serial = 0
         self._in_hand: set[Letter] = set()
         self._parked: OrderedDict[Letter, Future[Posted]] = OrderedDict()
+        #: Each of these takes up room until it is released.
+        self.stand_ins: tuple[StandIn, ...] = ()
         self._idle: OrderedDict[Wake, None] = OrderedDict()
         self._flushes: list[tuple[int, Future[None]]] = []
 
@@ -129,6 +135,16 @@ class Mailbox:
                 return Posted.QUEUED
             self._parked[stand_in] = room = Future[Posted]()
             return room
+
+    def release(self, stand_in: StandIn) -> None:
+        with self._lock:
+            if stand_in not in self.stand_ins:
+                return
+            self.stand_ins = tuple(each for each in self.stand_ins if each is not stand_in)
+            self._max_letters += 1
+            self._bytes -= stand_in.size
+            after = self._catch_up()
+        run_all(after)
 
     def take(self, wake: Wake, *, busy: bool = False) -> Letter | None:
         """The next letter, which must later be settled. If there is none, `wake` is called when one comes.
@@ -225,7 +241,7 @@ class Mailbox:
             self._queued.clear()
             self._parked.clear()
             self._idle.clear()
-            self._bytes = 0
+            self._bytes = sum(each.size for each in self.stand_ins)
             after = self._catch_up()
         for room in rooms:
             futures.resolve(room, Posted.CLOSED)
@@ -261,7 +277,11 @@ class Mailbox:
         after: list[Wake] = []
         while self._parked and self._fits(next(iter(self._parked))):
             letter, room = self._parked.popitem(last=False)
-            if type(letter) is not StandIn:
+            if type(letter) is StandIn:
+                self.stand_ins += (letter,)
+                self._max_letters -= 1
+                self._bytes += letter.size
+            else:
                 self._append(letter)
             after.append(_resolver(room, Posted.QUEUED))
         after += [self._idle.popitem()[0] for _ in range(min(len(self._idle), len(self._queued)))]

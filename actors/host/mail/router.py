@@ -219,7 +219,15 @@ class Router:
 
         The future says whether it was accepted. Cancelling that takes back a letter that still waits.
         """
-        posted = address.mailbox.park(letter) if type(letter) is StandIn else address.mailbox.put(letter, park=True)
+        mailbox = address.mailbox
+        posted: Posted | Storing | Future[Posted]
+        if type(letter) is StandIn:
+            posted = mailbox.park(letter)
+        elif mailbox.stand_ins and (own := [each for each in mailbox.stand_ins if each.is_for(letter)]):
+            posted = mailbox.put(letter, park=True, force=True)
+            mailbox.release(own[0])
+        else:
+            posted = mailbox.put(letter, park=True)
         if isinstance(posted, Posted):
             if posted is Posted.CLOSED:
                 self.refuse(address, letter, _finished(address))
@@ -227,7 +235,7 @@ class Router:
         if isinstance(posted, Storing):
             return posted
         accepted: Future[bytes] = Future()
-        withdraw = functools.partial(address.mailbox.withdraw, letter, parked_only=True)
+        withdraw = functools.partial(mailbox.withdraw, letter, parked_only=True)
         timer = self.timers.deadline(WAIT_FOR_ROOM_SECONDS, lambda: withdraw(outcome=Posted.FULL))
         accepted.add_done_callback(lambda done: done.cancelled() and withdraw())
 
@@ -240,7 +248,9 @@ class Router:
                 if letter.answer:
                     futures.fail(letter.answer, error)
                 return
-            if room.result() is Posted.CLOSED and type(letter) is not StandIn:
+            if type(letter) is StandIn:  # Its sender may die or stall before the letter has been read.
+                self.timers.deadline(WAIT_FOR_ROOM_SECONDS, functools.partial(mailbox.release, letter))
+            elif room.result() is Posted.CLOSED:
                 self.refuse(address, letter, _finished(address))
             futures.resolve(accepted, b"")
 
