@@ -7,7 +7,11 @@ import msgspec
 
 _QEMU_NAMESPACE = "http://libvirt.org/schemas/domain/qemu/1.0"
 # The kernel's tracing filesystem would pin 9 MiB in every guest, mounted or not.
-_KERNEL_ARGUMENTS = "console=ttyS0 quiet loglevel=1 panic=-1 reboot=t initcall_blacklist=tracer_init_tracefs"
+# Left to itself, it would also move memory about to make huge pages, and each move is a change for a snapshot to store.
+_KERNEL_ARGUMENTS = (
+    "console=ttyS0 quiet loglevel=1 panic=-1 reboot=t initcall_blacklist=tracer_init_tracefs"
+    " transparent_hugepage=madvise sysctl.vm.compaction_proactiveness=0"
+)
 # Emulation has no speculation to guard against and is no security boundary, and each of these guards is dear there.
 _EMULATED_ARGUMENTS = (
     "nokaslr mitigations=off init_on_alloc=0 hardened_usercopy=off randomize_kstack_offset=off cryptomgr.notests"
