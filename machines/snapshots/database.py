@@ -99,7 +99,8 @@ class Database:
                 if stored := _already_stored(database, record, name, losses):
                     trees[name] = stored
                 elif name == CHANGES:
-                    trees[name] = pages.put_changes(files[BASE_MEMORY].stat().st_size, memory.read_changes(path))
+                    size = files[BASE_MEMORY].stat().st_size
+                    trees[name] = pages.put_changes(size, memory.read_changes(path), like.get(name))
                 else:
                     trees[name] = pages.put(path, like.get(name), _page_bytes(record, name))
             encoded = msgspec.json.encode(msgspec.structs.replace(record, files=trees, losses=losses))

@@ -19,7 +19,7 @@ from typing import Any, NamedTuple
 import msgspec
 import zstandard
 
-from boxwood.machines.qemu.memory import PAGE_BYTES, Changes
+from boxwood.machines.qemu.memory import PAGE_BYTES, Changes, read_changes
 
 #: For a file that is stored once and never changed. Such pages are stored several times faster, but are seldom shared.
 LARGE_PAGE_BYTES = 16 * PAGE_BYTES
@@ -88,12 +88,13 @@ class Pages:
             self._get(_OpenFile(tree, file.fileno(), like_fd), tree.root, like_root, tree.height, 0)
             file.truncate(tree.size)
 
-    def put_changes(self, size: int, changes: Changes) -> Tree:
+    def put_changes(self, size: int, changes: Changes, like: Baseline | None = None) -> Tree:
         """As a file with a hole wherever nothing has changed. So here a page of zeros has a name like any other."""
-        pages, height = changes, Tree(size, _HOLE).height
-        for _ in range(height + 1):
-            names = {number: _name(page) for number, page in pages.items()}
-            self._insert({names[number]: page for number, page in pages.items()})
+        pages, known = changes, self._names_in_common(changes, like) if like else {}
+        for _ in range(Tree(size, _HOLE).height + 1):
+            new = {number: _name(page) for number, page in pages.items() if number not in known}
+            self._insert({name: pages[number] for number, name in new.items()})
+            names, known = known | new, {}
             indexes = {number // _FANOUT: [_HOLE] * _FANOUT for number in names}
             for number, name in names.items():
                 indexes[number // _FANOUT][number % _FANOUT] = name
@@ -101,15 +102,7 @@ class Pages:
         return Tree(size, names.get(0, _HOLE))
 
     def get_changes(self, tree: Tree) -> Changes:
-        names = {0: tree.root} if tree.root != _HOLE else {}
-        for _ in range(tree.height):
-            indexes = self._read(set(names.values()))
-            names = {
-                number * _FANOUT + place: child
-                for number, name in names.items()
-                for place, child in enumerate(_names_in(indexes[name]))
-                if child != _HOLE
-            }
+        names = self._names_of_changes(tree)
         pages = self._read(set(names.values()))
         return {number: pages[name] for number, name in names.items()}
 
@@ -175,6 +168,26 @@ class Pages:
             offset += len(unwritten)
             while unwritten and not is_hole:
                 unwritten = unwritten[os.pwrite(file.fd, unwritten, offset - len(unwritten)) :]
+
+    def _names_of_changes(self, tree: Tree) -> dict[int, bytes]:
+        names = {0: tree.root} if tree.root != _HOLE else {}
+        for _ in range(tree.height):
+            indexes = self._read(set(names.values()))
+            names = {
+                number * _FANOUT + place: child
+                for number, name in names.items()
+                for place, child in enumerate(_names_in(indexes[name]))
+                if child != _HOLE
+            }
+        return names
+
+    def _names_in_common(self, changes: Changes, like: Baseline) -> dict[int, bytes]:
+        try:
+            names, earlier = self._names_of_changes(like[0]), read_changes(like[1])
+        except (Damaged, FileNotFoundError):
+            return {}
+        # To a memoryview, `==` would go a byte at a time.
+        return {each: names[each] for each in changes.keys() & names if bytes(changes[each]).startswith(earlier[each])}
 
     def _children(self, name: bytes) -> list[bytes]:
         return [_HOLE] * _FANOUT if name == _HOLE else _names_in(self._read({name})[name])

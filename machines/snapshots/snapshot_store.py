@@ -179,5 +179,7 @@ def _stored_files(folder: Path) -> dict[str, Path]:
 
 
 def _like(latest: tuple[Record, Template] | None) -> dict[str, Baseline]:
-    names = (BASE_MEMORY, *OTHER_FILES)
-    return {name: (latest[0].files[name], latest[1].folder / name) for name in names} if latest else {}
+    if latest is None:
+        return {}
+    trees, files = latest[0].files, _stored_files(latest[1].folder)
+    return {name: (trees[name], path) for name, path in files.items() if name in trees}  # Format 1 has no changes.

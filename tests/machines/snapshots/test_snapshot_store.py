@@ -96,6 +96,20 @@ def test_changes_come_back_over_their_base_though_the_first_snapshot_of_it_is_de
         assert load(folder, snapshot_id) == b"".join(changed.get(n, base[n * PAGE :][:PAGE]) for n in range(200))
 
 
+@settings(max_examples=25)
+@given(changes, changes, st.sampled_from(["kept", "deleted", "no file"]))
+def test_changes_come_back_whatever_they_are_likened_to(tmp_path_factory, first, second, fate):
+    folder, base = tmp_path_factory.mktemp("store"), bytes(200 * PAGE)
+    first_id = save(folder, base, changes=first)
+    like = {"changes": (Database(folder).record(first_id).files["changes"], folder / "like")}
+    if fate != "no file":
+        (folder / "changes").rename(folder / "like")
+    if fate == "deleted":
+        Database(folder).delete([first_id])
+    second_id = save(folder, base, like, changes=first | second)
+    assert load(folder, second_id) == b"".join((first | second).get(n, bytes(PAGE)) for n in range(200))
+
+
 def test_a_base_is_stored_again_once_it_has_been_found_damaged(tmp_path):
     damaged = save(tmp_path, noise(0, 5), base_id="same")
     with closing(sqlite3.connect(tmp_path / "snapshots.sqlite3")) as database, database:
