@@ -36,8 +36,6 @@ from boxwood.transport.limits import MIB
 # machine never reads. The kernel's header is enough to give it the same devices.
 _KERNEL_HEADER_BYTES = 64 * 1024
 _CONNECT_SECONDS = 30
-# A template gets a file of its whole memory once the changes loaded into its copies come to this part of its base.
-_MOST_UNSHARED = 1 / 8
 _SHAPING_A_TEMPLATE = ("vm.py", "domain.py", "keeper_main.py")
 
 _tsc_khz = functools.cache(hypervisor.tsc_khz)
@@ -263,11 +261,14 @@ class VmFactory:
         return machine
 
     def _whole_memory(self, template: Template) -> Path | None:
-        """One copy starts soonest from the base, with the changes loaded on top. Many had better share them."""
+        """A copy starts soonest from the base, with the changes loaded on top.
+
+        Once that has cost as much time and memory as a file of the whole would, later copies share such a file.
+        """
         with self._lock:
             self._copies[template] = copies = self._copies.get(template, 0) + 1
         changes, base = (template.folder / name for name in ("changes", "ram"))
-        if copies > 1 and copies * changes.stat().st_size > _MOST_UNSHARED * sparse.used_bytes(base):
+        if copies > 1 and copies * changes.stat().st_size > sparse.used_bytes(base):
             with suppress(OSError):  # The disk is full.
                 return template.whole_memory()
         return None

@@ -61,13 +61,20 @@ def test_a_base_that_the_cache_has_lost_comes_from_the_store(stored, monkeypatch
         checked(system.ref("a"))
 
 
+def test_a_guests_kernel_moves_no_memory_of_its_own_accord(vm_stage):
+    box = vm_stage.start(vm_stage.puppet("a")).ref("a")
+    assert box.exec("cat /proc/sys/vm/compaction_proactiveness").stdout == b"0\n"
+    assert b"transparent_hugepage=madvise" in box.exec("cat /proc/cmdline").stdout.split()
+
+
 def test_many_forks_share_what_their_original_had_changed(vm_stage):
     system = vm_stage.start(vm_stage.puppet("a"))
     a = system.ref("a")
     a.ask("self.data = b'x' * (30 << 20)")
-    qemus = [psutil.Process(system.status()[fork.name].pid) for fork in a.fork(3)]
+    qemus = [psutil.Process(system.status()[fork.name].pid) for fork in a.fork(5)]
     mappings = [each for qemu in qemus for each in qemu.memory_maps() if "ram" in each.path.rpartition("/")[2]]
-    assert sorted(each.anonymous > 30 << 20 for each in mappings) == [False, False, True]
+    assert len(mappings) == 5
+    assert 1 <= sum(each.anonymous > 30 << 20 for each in mappings) <= 3
 
 
 def test_a_machine_whose_memory_cannot_be_looked_into_is_copied_whole(tmp_path, monkeypatch):
