@@ -1,6 +1,7 @@
 """Desktops in real VMs. They share one image and one prepared snapshot."""
 
 import json
+import shutil
 import signal
 import sqlite3
 import sys
@@ -24,7 +25,8 @@ from boxwood.agents.desktop import (
     TypeText,
     Wait,
 )
-from boxwood.machines.cache import home
+from boxwood.machines.cache import folders, home
+from boxwood.machines.qemu import hypervisor, template
 
 from support import programs
 from support.paper_desktop import Recorded, raising, scripted
@@ -194,13 +196,17 @@ def test_the_examples_player_wins_the_game_from_a_box_of_its_own(tmp_path):
     assert next(tmp_path.glob("*/stdout.log")).read_text().endswith("won in 6 moves\n")
 
 
-def test_the_snapshot_is_shared_by_every_run_and_made_again_when_it_is_damaged():
+def test_the_snapshot_is_shared_by_every_run_and_made_again_when_it_is_damaged(monkeypatch):
     if not list(Snapshots()):
         with Desktop():
             pass
     (old,) = Snapshots()
     with closing(sqlite3.connect(home.state_dir() / "snapshots.sqlite3")) as database, database:
         database.execute("UPDATE pages SET content = x'00' WHERE rowid > (SELECT max(rowid) - 20 FROM pages)")
+    # As after a prune. While the cache has its unpacked copy, the damaged pages are not read.
+    unpacked = folders.digest(old.id, hypervisor.qemu_account(), template.FILES)
+    for folder in home.cache_dir().glob(f"v*/templates/{unpacked}"):
+        shutil.rmtree(folder)
     with Desktop() as desktop:
         assert desktop.screenshot().find((0, 0, 0)) == (0, 0, 800, 600)
     (new,) = Snapshots()
