@@ -25,6 +25,7 @@ from boxwood.actors.host.box.states import State, in_turn
 from boxwood.actors.host.cells.worker import Turn, Worker, WorkerOptions
 from boxwood.actors.host.mail.address import Address
 from boxwood.actors.host.mail.router import Router
+from boxwood.actors.host.mail.timers import Timer
 from boxwood.actors.host.pykka_runtime import Action, Inbox
 from boxwood.actors.host.reporting.box_output import BoxOutput
 from boxwood.transport.control import (
@@ -65,6 +66,9 @@ from boxwood.transport.levels import LEVEL
 _LOCATE_SECONDS = 1.5
 # Of payloads. A larger message goes alone.
 _MAX_BATCH_BYTES = 64 * 1024
+# A box that has much in hand is sent more once there is room for so many, or after this long.
+_FULL_BATCH = 16
+_GATHER_SECONDS = 0.003
 _IMPORT_ERRORS = ("ImportError", "ModuleNotFoundError", "AttributeError")
 
 
@@ -96,6 +100,7 @@ class BoxCell(Worker):
         # What `work` has taken and not yet sent.
         self._orders: list[Assign] = []
         self._orders_bytes = 0
+        self._gathering: Timer | None = None
         try:
             super().__init__(router, address, options)
             self._expect(launch(), actor_start)
@@ -159,6 +164,9 @@ class BoxCell(Worker):
         self.post(lambda: self._links.send(frame) if frame.number in self.in_hand else None)
 
     def work(self) -> None:
+        if self._gathering:
+            self._gathering.cancel()
+            self._gathering = None
         if self._state is State.RUNNING:
             self._heartbeat.stir()
         while self._state is State.RUNNING and len(self.in_hand) < self.slots and (turn := self.take()):
@@ -266,8 +274,10 @@ class BoxCell(Worker):
         if link.peer_gone:
             self._links.pause()
             self._expect_last_word(Exit("protocol", 1, "it closed its mailbox link"))
-        else:
+        elif len(self.in_hand) < _FULL_BATCH or self.slots - len(self.in_hand) >= _FULL_BATCH:
             self.work()
+        elif self._gathering is None:
+            self._gathering = self.router.timers.after(_GATHER_SECONDS, lambda: self.post(self.work))
 
     def _obey(self, frame: FromActor) -> None:
         if self._state is State.LOCATING and type(frame) is not Located:

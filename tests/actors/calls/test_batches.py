@@ -36,6 +36,20 @@ def test_a_batch_fills_the_free_slots_and_an_older_guest_gets_none(level, expect
     assert [each.done() and each.result() for each in asked] == ["a", False, "c", False, False, False]
 
 
+@pytest.mark.parametrize(("answers", "seconds", "expected"), [(15, 0, []), (16, 0, [8]), (3, 0.004, [3])])
+def test_a_busy_box_is_sent_more_when_there_is_room_for_a_batch_or_after_3_ms(answers, seconds, expected):
+    scripted = ScriptedCell(32).started()
+    scripted.machine.level = 3
+    for _ in range(40):
+        scripted.ask()
+    scripted.machine.mailbox.sent.clear()
+    for number in range(answers):
+        scripted.say(Handled(number, encode("done")))
+    scripted.clock.pause(seconds)
+    scripted.work()
+    assert [len(numbers) for numbers in numbers_sent(scripted)] == expected
+
+
 def test_a_large_message_goes_alone_and_keeps_its_place():
     scripted = ScriptedCell(8).started()
     scripted.machine.level = 3
