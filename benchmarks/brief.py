@@ -11,6 +11,7 @@ import sys
 import tempfile
 import time
 from contextlib import suppress
+from functools import partial
 
 from contenders.patient import Patient
 from reporting import describe_host, show, timed
@@ -70,15 +71,15 @@ def snapshots(system: System) -> None:
         box.write("note", text)
         return timed(lambda: stored.append(box.snapshot(timeout=TIMEOUT_SECONDS)))
 
-    def restore() -> None:
-        assert box.restore(stored[0], timeout=TIMEOUT_SECONDS)
+    def restore(number: int) -> None:
+        assert box.restore(stored[number], timeout=TIMEOUT_SECONDS)
         box.ask("hello")
 
     box, stored = system.ref("box"), []
     time.sleep(REST_SECONDS)
     show("the first snapshot of an image", [change_and_store("first")])
     show("a snapshot after a small change", [change_and_store(text) for text in ("second", "third")])
-    show("a restore, to its first answer", [timed(restore)])
+    show("a restore, to its first answer", [timed(partial(restore, number)) for number in (0, 1, 0)])
     assert box.read("note") == b"first"
     time.sleep(REST_SECONDS)
     forking = timed(lambda: [fork.ask("hello") for fork in box.fork(2, timeout=TIMEOUT_SECONDS)])
