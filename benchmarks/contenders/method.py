@@ -19,7 +19,8 @@ TURNOVERS = 60
 #: Between kills, so that each contender has its spare machine or worker ready.
 REST_SECONDS = 1.5
 SETTLE_SECONDS = 5
-IDLE_SECONDS = 20
+#: Takes in one heartbeat of every idle box.
+IDLE_SECONDS = 30
 #: For `compare.py --smoke`.
 SMOKE = bool(os.environ.get("CONTENDERS_SMOKE"))
 if SMOKE:

@@ -13,7 +13,7 @@ _BEAT_SECONDS = 1.0
 _MISSED_BEATS = 5
 # An idle machine rests: after this many beats with no work, they come only every `_REST_SECONDS`.
 _QUIET_BEATS = 5
-_REST_SECONDS = 15.0
+_REST_SECONDS = 30.0
 PATIENCE_SECONDS = _MISSED_BEATS * _BEAT_SECONDS
 SILENCE = Exit("unresponsive", 1, f"its machine gave no heartbeat for {PATIENCE_SECONDS:g} s")
 

@@ -39,9 +39,9 @@ class Watched(ScriptedCell):
         return self.clock.now - began
 
 
-def test_an_idle_box_is_pinged_every_15_seconds():
+def test_an_idle_box_is_pinged_every_30_seconds():
     box = Watched(Idle())
-    assert (box.pings_in(5), box.pings_in(60)) == (5, 4)
+    assert (box.pings_in(5), box.pings_in(60)) == (5, 2)
 
 
 def test_a_guest_that_does_not_say_that_it_is_idle_is_pinged_every_second():
@@ -54,14 +54,14 @@ def test_a_box_with_a_message_in_hand_is_pinged_every_second_whatever_its_guest_
     assert box.pings_in(60) == 60
     box.say(reply("done"))
     box.run(6)
-    assert box.pings_in(60) == 4
+    assert box.pings_in(60) == 2
 
 
-@pytest.mark.parametrize("idle_seconds", [0, 4.5, 5, 5.5, 19.5, 20, 20.5])
-def test_a_box_that_freezes_while_idle_is_noticed_within_20_seconds(idle_seconds):
+@pytest.mark.parametrize("idle_seconds", [0, 4.5, 5, 5.5, 34.5, 35, 35.5])
+def test_a_box_that_freezes_while_idle_is_noticed_within_35_seconds(idle_seconds):
     box = Watched(Idle())
     box.run(idle_seconds)
-    assert 5 <= box.seconds_to_notice() <= 20
+    assert 5 <= box.seconds_to_notice() <= 35
 
 
 def test_a_frozen_box_is_noticed_5_seconds_after_it_is_given_work():
