@@ -14,7 +14,8 @@ from contextlib import nullcontext, suppress
 from typing import NoReturn
 
 from boxwood.actors import crash, location
-from boxwood.actors.actor import Binding
+from boxwood.actors.actor import Binding, Box
+from boxwood.actors.calls.handlers import Handlers
 from boxwood.actors.message import encode
 from boxwood.actors.runner import Runner
 from boxwood.actors.signatures import decode_arguments
@@ -116,6 +117,17 @@ def _warm_up(source_dir: str) -> None:
     shutil.rmtree(source_dir)
 
 
+def _rehearse(context: GuestContext) -> None:
+    """A copy is slow the first time that it runs any code. So a spare goes through most of a start before it waits."""
+
+    class StandIn(Box):
+        def on_receive(self, message: str) -> None: ...
+
+    decode_arguments(StandIn, encode(((), {})))
+    Runner(Binding("", context), context).close()
+    Handlers(StandIn)
+
+
 def _reseed() -> None:
     """Copies of a machine would otherwise repeat each other."""
     random.seed()
@@ -148,6 +160,7 @@ def _live(
         load, preloaded = _preload(load, source_dir, channel), True
     assert isinstance(load, Load)
     module = None if load.after_start else loader.load(load, source_dir, preloaded=preloaded)
+    _rehearse(context)
     start = context.next_frame()  # A spare machine waits here.
     module = module or loader.load(load, source_dir, preloaded=preloaded)
     assert isinstance(start, Start)
