@@ -10,7 +10,7 @@ _QEMU_NAMESPACE = "http://libvirt.org/schemas/domain/qemu/1.0"
 # Left to itself, it would also move memory about to make huge pages, and each move is a change for a snapshot to store.
 _KERNEL_ARGUMENTS = (
     "console=ttyS0 quiet loglevel=1 panic=-1 reboot=t initcall_blacklist=tracer_init_tracefs"
-    " transparent_hugepage=madvise sysctl.vm.compaction_proactiveness=0"
+    " transparent_hugepage=madvise"
 )
 # Emulation has no speculation to guard against and is no security boundary, and each of these guards is dear there.
 _EMULATED_ARGUMENTS = (
