@@ -71,12 +71,12 @@ class DurableMailbox(Mailbox):
 
     @property
     def is_full(self) -> bool:
-        return len(self) >= self._max_letters or self._bytes + self._unqueued_bytes >= MAX_QUEUED_BYTES
+        return len(self) >= self._places or self._bytes + self._unqueued_bytes >= MAX_QUEUED_BYTES
 
     @property
     def is_half_full(self) -> bool:
         count, size = len(self) + len(self._arriving), self._bytes + self._unqueued_bytes
-        return 2 * count >= self._max_letters or 2 * size >= MAX_QUEUED_BYTES
+        return 2 * count >= self._places or 2 * size >= MAX_QUEUED_BYTES
 
     def id_of(self, letter: Letter) -> int | None:
         return self._ids.get(letter)
@@ -249,7 +249,7 @@ class DurableMailbox(Mailbox):
 
     def _fits(self, letter: Letter) -> bool:
         size = self._bytes + self._unqueued_bytes + letter.size
-        return len(self) + len(self._arriving) < self._max_letters and size <= MAX_QUEUED_BYTES
+        return len(self) + len(self._arriving) < self._places and size <= MAX_QUEUED_BYTES
 
     def _append(self, letter: Letter) -> None:
         self._arriving.add(letter)

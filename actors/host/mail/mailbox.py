@@ -141,7 +141,6 @@ class Mailbox:
             if stand_in not in self.stand_ins:
                 return
             self.stand_ins = tuple(each for each in self.stand_ins if each is not stand_in)
-            self._max_letters += 1
             self._bytes -= stand_in.size
             after = self._catch_up()
         run_all(after)
@@ -258,8 +257,13 @@ class Mailbox:
     def reopen(self) -> None:
         self.closed = False
 
+    @property
+    def _places(self) -> int:
+        """How many letters it may hold beside its stand-ins."""
+        return self._max_letters - len(self.stand_ins)
+
     def _fits(self, letter: Letter) -> bool:
-        return len(self._queued) < self._max_letters and self._bytes + letter.size <= MAX_QUEUED_BYTES
+        return len(self._queued) < self._places and self._bytes + letter.size <= MAX_QUEUED_BYTES
 
     def _append(self, letter: Letter) -> None:
         self._serial = letter.serial = self._serial + 1
@@ -279,7 +283,6 @@ class Mailbox:
             letter, room = self._parked.popitem(last=False)
             if type(letter) is StandIn:
                 self.stand_ins += (letter,)
-                self._max_letters -= 1
                 self._bytes += letter.size
             else:
                 self._append(letter)
