@@ -196,7 +196,7 @@ def test_the_examples_player_wins_the_game_from_a_box_of_its_own(tmp_path):
     assert next(tmp_path.glob("*/stdout.log")).read_text().endswith("won in 6 moves\n")
 
 
-def test_the_snapshot_is_shared_by_every_run_and_made_again_when_it_is_damaged(monkeypatch):
+def test_the_snapshot_is_shared_by_every_run_and_made_again_when_it_is_damaged():
     if not list(Snapshots()):
         with Desktop():
             pass
